@@ -1,0 +1,54 @@
+"""The settings that our layers read from Megatron's config object."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+from mindspeed_llm.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSettings:
+    """Our additions to a `TransformerConfig`.
+
+    They are plain attributes of the config, absent until set. So they work with every subclass of it, whenever that
+    subclass was defined, and Megatron's own class needs no patch.
+    """
+
+    embed_layernorm: bool = False
+    embedding_multiplier_scale: float = 1.0
+    output_layer_slice_num: int | None = None
+    output_layer_memory_mib: float = 256
+    output_multiplier_scale: float = 1.0
+    output_logit_softcapping: float | None = None
+    unpadded_vocab_size: int | None = None
+    attention_output_bias: bool = False
+    linear_fp8_format: Literal["e4m3", "hybrid"] | None = None
+    qlora_save_dequantize: bool = False
+    fast_path: bool = True
+
+    def __post_init__(self) -> None:
+        for name in (
+            "embedding_multiplier_scale",
+            "output_layer_slice_num",
+            "output_layer_memory_mib",
+            "output_multiplier_scale",
+            "output_logit_softcapping",
+        ):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise UserError(
+                    f"--{name.replace('_', '-')} is {value}; give a finite number above 0, or leave it out."
+                )
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Read the settings from any object; what it lacks or holds as None takes its default."""
+        found = {field.name: getattr(config, field.name, None) for field in fields(cls)}
+        given: dict[str, Any] = {name: value for name, value in found.items() if value is not None}
+        return cls(**given)
+
+    def attach[Config](self, config: Config) -> Config:
+        for field in fields(self):
+            setattr(config, field.name, getattr(self, field.name))
+        return config

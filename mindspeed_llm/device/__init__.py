@@ -1,0 +1,39 @@
+"""The only place that knows which device runs. A new kind of device is one module here and one line below."""
+
+import functools
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from mindspeed_llm.errors import UserError
+
+if TYPE_CHECKING:
+    from mindspeed_llm.device.base import Device
+
+__all__ = ["VARIABLE", "current", "select"]
+
+VARIABLE = "MINDSPEED_LLM_DEVICE"
+
+# In the order in which "auto" tries them. Each module has a DEVICE.
+_MODULES = {"cuda": "mindspeed_llm.device.cuda", "cpu": "mindspeed_llm.device.cpu"}
+
+
+def select(name: str) -> None:
+    """Choose the device for this process and its children. Call it before Megatron is imported."""
+    if name == "auto":
+        return
+    if current.cache_info().currsize and current().name != name:
+        raise UserError(f"--device {name} comes too late: Megatron is loaded for {current().name}. Choose it first.")
+    os.environ[VARIABLE] = name
+
+
+@functools.cache
+def current() -> "Device":
+    wanted = os.environ.get(VARIABLE) or "auto"
+    if wanted != "auto" and wanted not in _MODULES:
+        raise UserError(f"--device {wanted} is not supported by this version. Choose auto, {' or '.join(_MODULES)}.")
+    for name in _MODULES if wanted == "auto" else [wanted]:
+        device: Device = importlib.import_module(_MODULES[name]).DEVICE
+        if device.is_available():
+            return device
+    raise UserError(f"--device {wanted}: torch finds no such device here. Check the driver, or use --device cpu.")

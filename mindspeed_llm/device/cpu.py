@@ -1,0 +1,83 @@
+"""The CPU, with gloo between ranks."""
+
+import functools
+import platform
+import resource
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
+from mindspeed_llm.device.base import Device
+
+
+class Cpu(Device):
+    name = "cpu"
+    distributed_backend = "gloo"
+    compiles_small_functions = False
+    runs_cuda_extensions = False
+    data_workers = 0
+    piece_bytes = 4 * 2**20
+
+    def is_available(self) -> bool:
+        return True
+
+    def max_local_ranks(self) -> None:
+        return None
+
+    def prepare(self) -> None:
+        cpu_as_cuda.install(lambda: int(self.peak_memory_mib() * 2**20))
+
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
+    def peak_memory_mib(self) -> float:
+        """The process's peak resident size."""
+        status = Path("/proc/self/status")
+        if status.exists():  # On Linux getrusage would count the parent's peak too.
+            return next(int(line.split()[1]) for line in status.read_text().splitlines() if "VmHWM" in line) / 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
+
+    def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Without instructions for 16-bit products, widening first is several times faster and rounds no more.
+        if dtype == torch.float16 or (dtype == torch.bfloat16 and not _multiplies_bf16()):
+            return torch.float32
+        return dtype
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        visible: Tensor | None,
+        causal: bool,
+        dropout: float,
+        scale: float,
+    ) -> Tensor:
+        flash_applies = visible is None and not dropout and query.size(-1) == value.size(-1)
+        if flash_applies and self.product_dtype(query.dtype) != query.dtype:
+            return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, scale)
+        return super().attention(query, key, value, visible=visible, causal=causal, dropout=dropout, scale=scale)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return cpu_kernels.RMSNorm.apply(x, weight, eps)
+
+    def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        return cpu_kernels.l2_norm(tensors)
+
+
+@functools.cache
+def _multiplies_bf16() -> bool:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+DEVICE = Cpu()

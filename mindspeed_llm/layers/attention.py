@@ -1,0 +1,77 @@
+"""Core attention through the device's flash kernels."""
+
+import contextlib
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from mindspeed_llm import device
+
+
+def unsupported_attention_flag(config: Any) -> str | None:
+    """The flag of a setting that the flash kernels cannot compute, if one is on."""
+    flags = {
+        "--window-size": config.window_size is not None,
+        "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
+        "--softmax-type": config.softmax_type != "vanilla",
+        "--context-parallel-size": config.context_parallel_size > 1,
+    }
+    return next((flag for flag, is_on in flags.items() if is_on), None)
+
+
+class FlashAttention(torch.nn.Module):
+    """Takes the place of Megatron's `DotProductAttention`, without building the scores or a causal mask."""
+
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        attn_mask_type: AttnMaskType,
+        attention_type: str = "self",
+        attention_dropout: float | None = None,
+        softmax_scale: float | None = None,
+        **unused: Any,
+    ) -> None:
+        super().__init__()
+        if flag := unsupported_attention_flag(config):
+            raise ValueError(f"FlashAttention does not implement {flag}")
+        self.config = config
+        self.attn_mask_type = attn_mask_type
+        self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
+        self.softmax_scale = softmax_scale
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType | None = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Tensor:
+        """Inputs are [sequence, batch, heads, width]. A mask is True where hidden, and replaces the causal rule."""
+        if attention_bias is not None or packed_seq_params is not None:
+            raise NotImplementedError("FlashAttention takes neither an attention bias nor packed sequences")
+        queries, keys = query.size(0), key.size(0)
+        visible = None if attention_mask is None else ~attention_mask
+        causal = visible is None and queries > 1 and (attn_mask_type or self.attn_mask_type) == AttnMaskType.causal
+        if causal and queries != keys:
+            # The kernels align the diagonal with the first key, but cached keys come before the queries.
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+            causal = False
+        dropout = self.dropout if self.training else 0.0
+        # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
+        own_stream = dropout > 0 and not self.config.sequence_parallel
+        with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():
+            output = device.current().attention(
+                *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+                visible=visible,
+                causal=causal,
+                dropout=dropout,
+                scale=query.size(-1) ** -0.5 if self.softmax_scale is None else self.softmax_scale,
+            )
+        return output.permute(2, 0, 1, 3).flatten(2).contiguous()

@@ -1,0 +1,37 @@
+"""An embedding lookup whose gradient is summed in fp32."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_llm.layers.main_grad import main_grad_of, placeholder_grad
+
+
+def lookup(ids: Tensor, weight: Tensor) -> Tensor:
+    return _Lookup.apply(ids, weight)
+
+
+class _Lookup(torch.autograd.Function):
+    """In bf16, adding a common token's thousands of gradients one by one stalls at 256 times their size."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight = weight
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        (ids,), weight = ctx.saved_tensors, ctx.weight
+        rows, row_of_token = ids.long().unique(return_inverse=True)
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        sums = torch.ops.aten.embedding_dense_backward(wide, row_of_token, len(rows), -1, False)
+        buffer = main_grad_of(weight)
+        if buffer is None:
+            return None, torch.zeros_like(weight).index_copy_(0, rows, sums.to(weight.dtype))
+        buffer.index_add_(0, rows, sums.to(buffer.dtype))
+        return None, placeholder_grad(weight)

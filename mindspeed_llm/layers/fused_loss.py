@@ -1,0 +1,231 @@
+"""The output projection and the cross-entropy as one operation, over a vocabulary split between ranks.
+
+Tokens go through in chunks and the vocabulary in slices, so only one chunk's logits exist at a time.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import layers as megatron_layers
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_llm import device
+from mindspeed_llm.layers.main_grad import main_grad_of, placeholder_grad
+from mindspeed_llm.layers.parallel_linear import even_slices
+
+# Each chunk rounds a 16-bit weight gradient once. Past this many, it is summed in fp32 at the price of a buffer.
+_MAX_ROUNDINGS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """One rank's part of the output layer, apart from its tensors."""
+
+    group: Any
+    first_id: int
+    real_rows: int  # The rows after these are padding, and take no part.
+    multiplier: float
+    softcap: float | None
+    slices: int | None
+    memory_bytes: int
+
+
+@dataclass
+class _Gradients:
+    """Where the gradients of a weighted sum of the losses are added. None for those that nobody wants."""
+
+    token_weights: Tensor
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
+    """The loss of each row of `hidden`. Backward computes the logits again: four products in all."""
+    return _TokenLosses.apply(hidden, weight, bias, labels, head)
+
+
+def weighted_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    token_weights: Tensor,
+    head: Head,
+    backward_scale: Tensor | None,
+) -> Tensor:
+    """The weighted sum of the losses, with the gradients formed on the way: three products in all.
+
+    `backward_scale` is a promise that backward will run once, with that gradient for the result. The weight's
+    gradient then goes straight into its `main_grad`.
+    """
+    differentiable = any(tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias))
+    # Until the loss scale is known, fp16 gradients would underflow.
+    needs_scale = hidden.dtype == torch.float16 and backward_scale is None
+    if needs_scale or token_weights.requires_grad or not (differentiable and torch.is_grad_enabled()):
+        return (token_losses(hidden, weight, bias, labels, head) * token_weights).sum()
+    return _WeightedLoss.apply(hidden, weight, bias, labels, token_weights, head, backward_scale)
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.head, ctx.parameter = head, weight
+        return _Pass(hidden, weight, bias, labels, head).run(None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels = ctx.saved_tensors
+        buffer = main_grad_of(ctx.parameter)
+        computation = _Pass(hidden, weight, bias, labels, ctx.head)
+        grads = computation.new_gradients(grad, ctx.needs_input_grad, buffer)
+        computation.run(grads)
+        grad_weight = grads.weight if buffer is None else placeholder_grad(ctx.parameter)
+        return grads.hidden, grad_weight, grads.bias, None, None
+
+
+class _WeightedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        token_weights: Tensor,
+        head: Head,
+        backward_scale: Tensor | None,
+    ) -> Tensor:
+        buffer = None if backward_scale is None else main_grad_of(weight)
+        scaled_weights = token_weights if backward_scale is None else token_weights * backward_scale
+        computation = _Pass(hidden, weight, bias, labels, head)
+        ctx.grads = computation.new_gradients(scaled_weights, ctx.needs_input_grad, buffer)
+        ctx.backward_scale, ctx.parameter, ctx.in_main_grad = backward_scale, weight, buffer is not None
+        return (computation.run(ctx.grads) * token_weights).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:
+            raise RuntimeError("backward can run only once through the weighted loss; use the per-token losses")
+        if ctx.backward_scale is None:
+            for tensor in (grads.hidden, grads.weight, grads.bias):
+                if tensor is not None:
+                    tensor.mul_(grad)
+        else:
+            # Asynchronous, so that an accelerator does not wait for the answer.
+            torch._assert_async((grad == ctx.backward_scale).all(), "the loss's gradient is not its backward_scale")
+        grad_weight = placeholder_grad(ctx.parameter) if ctx.in_main_grad else grads.weight
+        return grads.hidden, grad_weight, grads.bias, None, None, None, None
+
+
+class _Pass:
+    """One walk over all tokens and this rank's vocabulary."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> None:
+        self.hidden, self.weight, self.bias, self.head = hidden, weight, bias, head
+        self.columns = labels - head.first_id
+        self.kernels = device.current()
+        self.dtype = self.kernels.product_dtype(hidden.dtype)
+        # From the padded size, which all ranks share: they meet once per chunk.
+        tokens_that_fit = max(1, head.memory_bytes // (weight.size(0) * self.dtype.itemsize))
+        self.chunks = even_slices(len(hidden), math.ceil(len(hidden) / tokens_that_fit))
+        self.longest = math.ceil(len(hidden) / max(1, len(self.chunks)))
+        piece_rows = max(1, self.kernels.piece_bytes // (4 * max(self.longest, weight.size(1))))
+        self.parts = even_slices(head.real_rows, head.slices or math.ceil(head.real_rows / piece_rows))
+
+    def new_gradients(self, token_weights: Tensor, wanted: tuple[bool, ...], main_grad: Tensor | None) -> _Gradients:
+        def zeros(like: Tensor | None, is_wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
+            return torch.zeros_like(like, dtype=dtype) if like is not None and is_wanted else None
+
+        dtype = self.weight.dtype if len(self.chunks) <= _MAX_ROUNDINGS else torch.float32
+        weight = zeros(self.weight, wanted[1], dtype) if main_grad is None else main_grad
+        return _Gradients(token_weights.float(), zeros(self.hidden, wanted[0]), weight, zeros(self.bias, wanted[2]))
+
+    def run(self, grads: _Gradients | None) -> Tensor:
+        losses = self.hidden.new_empty(len(self.hidden), dtype=torch.float32)
+        # One allocation serves every chunk; without gradients there is nothing to keep.
+        store = self.hidden.new_empty(self.longest * self.head.real_rows, dtype=self.dtype) if grads else None
+        for chunk in self.chunks:
+            losses[chunk] = self._run_chunk(chunk, grads, store)
+        return losses
+
+    def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: Tensor | None) -> Tensor:
+        x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
+        tokens = len(x)
+        # A rank may hold padding only; its sum is then empty.
+        log_sums = [x.new_full((tokens,), -math.inf, dtype=torch.float32)]
+        target = x.new_zeros(tokens, dtype=torch.float32)
+        kept = []
+        for part in self.parts:
+            logits = self._logits(x, part)
+            index, inside = _locate(columns, part)
+            target = torch.where(inside, logits.gather(1, index).squeeze(1), target)
+            slope = 1 - (logits / cap).square_() if cap and grads else None
+            peak = logits.amax(1, keepdim=True)
+            exponentials = logits.sub_(peak).exp_()
+            log_sums.append(exponentials.sum(1).log_() + peak.squeeze(1))
+            if store is not None:
+                piece = store[tokens * part.start : tokens * part.stop].view(tokens, -1)
+                kept.append((part, peak, piece.copy_(exponentials if slope is None else exponentials.mul_(slope))))
+        log_sum, target = self._over_ranks(torch.stack(log_sums).logsumexp(0), target)
+        if grads is not None:
+            self._add_gradients(x, chunk, kept, log_sum, target, grads)
+        return log_sum - target
+
+    def _logits(self, x: Tensor, part: slice) -> Tensor:
+        logits = self.kernels.matmul(x, self.weight[part].t()).float()
+        if self.bias is not None:
+            logits += self.bias[part]
+        if self.head.multiplier != 1:
+            logits *= self.head.multiplier
+        if cap := self.head.softcap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
+
+    def _over_ranks(self, log_sum: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        group = self.head.group
+        if group is None or group.size() == 1:
+            return log_sum, target
+        gathered = log_sum.new_empty(2 * group.size(), len(log_sum))
+        megatron_layers.dist_all_gather_func(gathered, torch.stack([log_sum, target]), group=group)
+        return gathered[0::2].logsumexp(0), gathered[1::2].sum(0)
+
+    def _add_gradients(
+        self,
+        x: Tensor,
+        chunk: slice,
+        kept: list[tuple[slice, Tensor, Tensor]],
+        log_sum: Tensor,
+        target: Tensor,
+        grads: _Gradients,
+    ) -> None:
+        scale = grads.token_weights[chunk] * self.head.multiplier
+        # The label's entry is its probability minus one. In 16 bits that would cancel, so it is formed here.
+        at_label = torch.expm1(target - log_sum) * scale
+        if cap := self.head.softcap:
+            at_label *= 1 - (target / cap).square()
+        for part, peak, piece in kept:
+            piece.mul_((peak - log_sum[:, None]).exp_().mul_(scale[:, None]))
+            index, inside = _locate(self.columns[chunk], part)
+            entries = torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index))
+            piece.scatter_(1, index, entries)
+            if grads.hidden is not None:
+                self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
+            if grads.weight is not None:
+                self.kernels.add_matmul(grads.weight[part], piece.t(), x)
+            if grads.bias is not None:
+                grads.bias[part] += piece.sum(0, dtype=torch.float32)
+
+
+def _locate(columns: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column within a slice, clamped, and whether it really lies there."""
+    offsets = columns - part.start
+    index = offsets.clamp(0, part.stop - part.start - 1)
+    return index[:, None], index == offsets

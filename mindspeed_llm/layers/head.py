@@ -1,0 +1,139 @@
+"""The output head: logits in vocabulary slices, or the loss without the logits."""
+
+import math
+from typing import Any, Self
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.utils import get_pg_rank
+from torch import Tensor
+
+from mindspeed_llm.config import LayerSettings
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.layers import fused_loss
+from mindspeed_llm.layers.parallel_linear import parallel_linear
+
+IGNORED_LABEL = -100
+
+
+class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
+    """A `ColumnParallelLinear` for the vocabulary, with the same arguments, results and checkpoint keys.
+
+    It also applies the config's logit multiplier and soft cap, and gives padded vocabulary rows a logit of -inf.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure()
+
+    @classmethod
+    def adopt(cls, layer: Any) -> Self:
+        """Turn a built `ColumnParallelLinear` into this class, keeping its parameters and their ties."""
+        layer.__class__ = cls
+        layer._configure()
+        return layer
+
+    def _configure(self) -> None:
+        settings = LayerSettings.of(self.config)
+        if self.config.defer_embedding_wgrad_compute:
+            raise UserError("--defer-embedding-wgrad-compute does not work with the segmented head. Leave it out.")
+        if self.gtp_remat_size > 1:
+            raise UserError("--tensor-parallel-num-weight-shards does not work with the segmented head. Leave it out.")
+        reshapes_logits = settings.output_multiplier_scale != 1 or settings.output_logit_softcapping
+        if reshapes_logits and self.skip_bias_add and self.bias is not None:
+            raise ValueError("a logit multiplier or soft cap applies after the bias, so skip_bias_add must be False")
+        rows = self.output_size_per_partition
+        first_id = get_pg_rank(self.tp_group) * rows
+        self.vocab_size = min(settings.unpadded_vocab_size or self.output_size, self.output_size)
+        self.head = fused_loss.Head(
+            group=self.tp_group,
+            first_id=first_id,
+            real_rows=max(0, min(rows, self.vocab_size - first_id)),
+            multiplier=settings.output_multiplier_scale,
+            softcap=settings.output_logit_softcapping,
+            slices=settings.output_layer_slice_num,
+            memory_bytes=int(settings.output_layer_memory_mib * 2**20),
+        )
+
+    def token_losses(
+        self, hidden: Tensor, labels: Tensor, weight: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Each token's cross-entropy in fp32, shaped like `labels`: [sequence, batch] for the whole sequence.
+
+        Tokens with a zero `mask` or the label -100 are skipped, and get 0.
+        """
+        return self(hidden, weight, _loss=(labels, mask, False, None))
+
+    def weighted_loss(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        token_weights: Tensor,
+        weight: Tensor | None = None,
+        backward_scale: Tensor | None = None,
+    ) -> Tensor:
+        """`(token_losses * token_weights).sum()` in three products instead of four.
+
+        A `backward_scale` promises that backward will run once with that gradient for the result, which lets the
+        weight's gradient go straight into Megatron's buffer. A broken promise is an error.
+        """
+        return self(hidden, weight, _loss=(labels, token_weights, True, backward_scale))
+
+    def forward(
+        self, input_: Tensor, weight: Tensor | None = None, *args: Any, _loss: Any = None, **kwargs: Any
+    ) -> Any:
+        # The losses come through here because Megatron waits for a sharded optimizer's weights in a forward hook.
+        if _loss is None:
+            return super().forward(input_, weight, *args, **kwargs)
+        return self._loss(input_, self._checked(weight), *_loss)
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        head = self.head
+        logits = parallel_linear(input, weight, slices=head.slices or 1, **options)
+        if head.multiplier != 1:
+            logits = logits * head.multiplier
+        if head.softcap:
+            logits = torch.tanh(logits / head.softcap) * head.softcap
+        if head.real_rows < logits.size(-1):
+            padding = torch.arange(logits.size(-1), device=logits.device) >= head.real_rows
+            logits = logits.masked_fill(padding, -math.inf)
+        return logits
+
+    def _checked(self, weight: Tensor | None) -> Tensor:
+        weight = self.weight if weight is None else weight
+        expected = (self.output_size_per_partition, self.input_size)
+        if weight is None:
+            raise RuntimeError("this head was built with skip_weight_param_allocation, so pass it a weight")
+        if weight.shape != expected:
+            raise RuntimeError(f"the head's weight has shape {tuple(weight.shape)}, not {expected}")
+        return weight
+
+    def _loss(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        token_weights: Tensor | None,
+        summed: bool,
+        backward_scale: Tensor | None,
+    ) -> Tensor:
+        # The backward of either call is the one reduction that the input's gradient needs.
+        if self.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, True, group=self.tp_group)
+        elif self.allreduce_dgrad:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+        if hidden.shape[:-1] != labels.shape or (token_weights is not None and token_weights.shape != labels.shape):
+            raise RuntimeError(f"labels and token weights must have the shape {tuple(hidden.shape[:-1])}")
+        counted = labels != IGNORED_LABEL
+        if token_weights is not None and not token_weights.requires_grad:
+            counted &= token_weights != 0
+        chosen = counted.flatten().nonzero().squeeze(1)
+        rows, targets = hidden.reshape(-1, hidden.size(-1)), labels.flatten()[chosen].long()
+        torch._assert_async(((targets >= 0) & (targets < self.vocab_size)).all(), "a label is outside the vocabulary")
+        if len(chosen) < len(rows):
+            rows = rows.index_select(0, chosen)
+        if summed and token_weights is not None:
+            weights = token_weights.flatten()[chosen].float()
+            return fused_loss.weighted_loss(rows, weight, self.bias, targets, weights, self.head, backward_scale)
+        losses = fused_loss.token_losses(rows, weight, self.bias, targets, self.head)
+        return losses.new_zeros(labels.numel()).index_copy(0, chosen, losses).view(labels.shape)

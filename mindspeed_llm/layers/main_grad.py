@@ -1,0 +1,23 @@
+"""Adding a weight's gradient straight to the buffer that Megatron's data parallelism keeps for it."""
+
+import torch
+from torch import Tensor
+
+
+def main_grad_of(weight: Tensor) -> Tensor | None:
+    """The buffer, if Megatron's DDP manages this weight. FSDP's buffers do not live long enough."""
+    managed = (
+        weight.requires_grad and hasattr(weight, "grad_added_to_main_grad") and not hasattr(weight, "__fsdp_param__")
+    )
+    return getattr(weight, "main_grad", None) if managed else None
+
+
+def placeholder_grad(weight: Tensor, *, sole_user: bool = False) -> Tensor:
+    """What to hand autograd for a gradient that is in the buffer already. DDP's hook must receive something.
+
+    Zeros are always right. If nothing else uses the weight, the hook is told to skip the addition instead.
+    """
+    if sole_user and not getattr(weight, "zero_out_wgrad", False):
+        weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        return torch.empty_like(weight)
+    return weight.new_zeros(()).expand_as(weight)

@@ -1,0 +1,113 @@
+"""Megatron's tensor-parallel linears, multiplying through the device and adding weight gradients in place."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import layers as megatron_layers
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_llm import device
+from mindspeed_llm.layers.main_grad import main_grad_of, placeholder_grad
+
+
+def even_slices(length: int, count: int) -> list[slice]:
+    """Cover `range(length)` with at most `count` slices, none empty, whose sizes differ by at most one."""
+    count = min(count, length)
+    edges = [length * index // count for index in range(count + 1)] if count else []
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def parallel_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    allreduce_dgrad: bool,
+    sequence_parallel: bool,
+    tp_group: Any = None,
+    output_dtype: torch.dtype | None = None,
+    slices: int = 1,
+    **unused: Any,
+) -> Tensor:
+    """Takes the keywords of Megatron's `_forward_impl`. The output's columns are computed in `slices` products."""
+    return _ParallelLinear.apply(
+        input, weight, bias, allreduce_dgrad, sequence_parallel, tp_group, output_dtype, slices
+    )
+
+
+class FastColumnParallelLinear(megatron_layers.ColumnParallelLinear):
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        return parallel_linear(input, weight, **options)
+
+
+class FastRowParallelLinear(megatron_layers.RowParallelLinear):
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        return parallel_linear(input, weight, **options)
+
+
+def _start_gathering(shard: Tensor, group: Any) -> tuple[Tensor, Any]:
+    whole = shard.new_empty(shard.size(0) * group.size(), *shard.shape[1:])
+    return whole, megatron_layers.dist_all_gather_func(whole, shard.contiguous(), group=group, async_op=True)
+
+
+class _ParallelLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        allreduce_dgrad: bool,
+        sequence_parallel: bool,
+        group: Any,
+        output_dtype: torch.dtype | None,
+        slices: int,
+    ) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.parameter, ctx.input_shape, ctx.input_dtype = weight, x.shape, x.dtype
+        ctx.allreduce_dgrad, ctx.sequence_parallel, ctx.group = allreduce_dgrad, sequence_parallel, group
+        if sequence_parallel:
+            x, gathering = _start_gathering(x, group)
+            gathering.wait()
+        kernels = device.current()
+        output = x.new_empty(*x.shape[:-1], weight.size(0), dtype=output_dtype or x.dtype)
+        rows = x.reshape(-1, x.size(-1)).to(kernels.product_dtype(x.dtype))
+        output_rows = output.view(-1, weight.size(0))
+        for part in even_slices(weight.size(0), slices):
+            kernels.matmul(rows, weight[part].t(), out=output_rows[:, part])
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_input, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        kernels = device.current()
+        grad_input = grad_weight = gathering = reducing = None
+        # Each collective starts before the product that hides it.
+        if wants_weight and ctx.sequence_parallel:
+            x, gathering = _start_gathering(x, ctx.group)
+        rows = grad.reshape(-1, grad.size(-1)).to(kernels.product_dtype(ctx.input_dtype))
+        if wants_input:
+            grad_input = grad.new_empty(*grad.shape[:-1], weight.size(1), dtype=ctx.input_dtype)
+            kernels.matmul(rows, weight, out=grad_input.view(-1, weight.size(1)))
+        if gathering is not None:
+            gathering.wait()
+        if grad_input is not None and ctx.sequence_parallel:
+            partial, grad_input = grad_input, grad_input.new_empty(ctx.input_shape)
+            reducing = megatron_layers.dist_reduce_scatter_func(grad_input, partial, group=ctx.group, async_op=True)
+        elif grad_input is not None and ctx.allreduce_dgrad:
+            reducing = dist.all_reduce(grad_input, group=ctx.group, async_op=True)
+        if wants_weight:
+            inputs, buffer = x.reshape(-1, x.size(-1)), main_grad_of(ctx.parameter)
+            if buffer is None:
+                grad_weight = kernels.matmul(rows.t(), inputs).to(weight.dtype)
+            else:
+                kernels.add_matmul(buffer, rows.t(), inputs)
+                grad_weight = placeholder_grad(ctx.parameter, sole_user=True)
+        if reducing is not None:
+            reducing.wait()
+        return grad_input, grad_weight, rows.sum(0) if wants_bias else None, None, None, None, None, None
