@@ -1,0 +1,1 @@
+"""The commands: their flags, their checks, and launching them."""

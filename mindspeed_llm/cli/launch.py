@@ -1,0 +1,58 @@
+"""`--nproc`: starting local ranks through torchrun's launcher."""
+
+import logging
+import os
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from mindspeed_llm import device
+from mindspeed_llm.cli.failure import MARKER
+from mindspeed_llm.errors import UserError
+
+
+def launch(words: list[str], ranks: int) -> int:
+    """Run the command in that many processes, and return its exit status."""
+    here = device.current()
+    if (limit := here.max_local_ranks()) is not None and ranks > limit:
+        raise UserError(
+            f"--nproc {ranks}: this machine has {limit} {here.name} device(s). Lower it, or use --device cpu."
+        )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # The rank that fails says why; the launcher would bury that.
+    with tempfile.TemporaryDirectory(prefix="mindspeed-llm-") as folder:
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
+        )
+        try:
+            elastic_launch(config, sys.executable)("-u", "-m", "mindspeed_llm", *map(_escaped, words))
+        except SignalException as stop:
+            return 128 + stop.sigval
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            if any(Path(folder).rglob(MARKER)):
+                return max(1, *(failure.exitcode for failure in error.failures.values()))
+            cause = f"signal {-failure.exitcode}" if failure.exitcode < 0 else f"status {failure.exitcode}"
+            hint = " If memory ran out, lower --micro-batch-size or --seq-length." if failure.exitcode == -9 else ""
+            raise UserError(f"rank {rank} ended with {cause}.{hint}") from error
+    return 0
+
+
+def _escaped(word: str) -> str:
+    # The launcher treats each argument as a string.Template.
+    return word.replace("$", "$$")

@@ -1,0 +1,83 @@
+"""Whether the model and the batch divide among the ranks."""
+
+import os
+
+from mindspeed_llm import device
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.errors import UserError
+
+_TENSOR, _PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+_COUNTS = (
+    "tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size micro_batch_size "
+    "global_batch_size eval_micro_batch_size eval_global_batch_size seq_length train_iters train_samples log_interval "
+    "save_interval num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size "
+    "make_vocab_size_divisible_by num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank seed"
+)
+
+
+def check_counts(arguments: Arguments) -> None:
+    for name in _COUNTS.split():
+        if arguments.given(name) and getattr(arguments.args, name) < 1:
+            raise UserError(f"{arguments.spelt(name)}: give a number above 0.")
+
+
+def data_parallel_size(arguments: Arguments) -> int:
+    args, here = arguments.args, device.current()
+    local_ranks, limit = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), here.max_local_ranks()
+    if limit is not None and local_ranks > limit and not args.external_gpu_device_mapping:
+        raise UserError(
+            f"{local_ranks} ranks were started on a machine with {limit} {here.name} device(s). Start fewer."
+        )
+    per_model = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+    if args.world_size % per_model:
+        raise UserError(
+            f"{_TENSOR} {args.tensor_model_parallel_size} times {_PIPELINE} {args.pipeline_model_parallel_size} needs "
+            f"a multiple of {per_model} ranks, and this run has {args.world_size}. Use --nproc {per_model}."
+        )
+    return args.world_size // per_model
+
+
+def has_virtual_stages(arguments: Arguments) -> bool:
+    args = arguments.args
+    return bool(args.num_layers_per_virtual_pipeline_stage or (args.num_virtual_stages_per_pipeline_rank or 1) > 1)
+
+
+def check_model_divides(arguments: Arguments) -> None:
+    args = arguments.args
+    tensor, stages = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    counts = {"attention heads": args.num_attention_heads, "feed-forward units": args.ffn_hidden_size}
+    if args.group_query_attention:
+        counts["query groups"] = args.num_query_groups
+    if args.sequence_parallel:
+        counts["tokens of --seq-length, which --sequence-parallel splits"] = args.seq_length
+    for what, count in counts.items():
+        if count and count % tensor:
+            fitting = [size for size in range(1, 65) if not any((number or 0) % size for number in counts.values())]
+            raise UserError(f"{_TENSOR} {tensor} does not divide the {count} {what}. Use one of {fitting}.")
+    uneven = (
+        args.pipeline_model_parallel_layout
+        or args.decoder_first_pipeline_num_layers is not None
+        or args.decoder_last_pipeline_num_layers is not None
+        or args.account_for_embedding_in_pipeline_split
+        or args.account_for_loss_in_pipeline_split
+    )
+    if args.num_layers % stages and not uneven:
+        raise UserError(
+            f"{_PIPELINE} {stages} does not divide the {args.num_layers} layers. Use a size that does, or set "
+            "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers."
+        )
+
+
+def check_batch_divides(arguments: Arguments) -> None:
+    args, replicas = arguments.args, data_parallel_size(arguments)
+    if args.global_batch_size is None or args.decrease_batch_size_if_needed:
+        return
+    unit = args.micro_batch_size * replicas
+    if args.global_batch_size % unit:
+        raise UserError(
+            f"--global-batch-size {args.global_batch_size} must be a multiple of --micro-batch-size "
+            f"{args.micro_batch_size} times the {replicas} data-parallel rank(s). Use a multiple of {unit}."
+        )
+    unit *= args.pipeline_model_parallel_size
+    if has_virtual_stages(arguments) and args.global_batch_size % unit and not args.microbatch_group_size_per_vp_stage:
+        raise UserError(f"--global-batch-size {args.global_batch_size}: virtual stages need a multiple of {unit}.")

@@ -1,0 +1,89 @@
+"""The `mindspeed-llm` program."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from mindspeed_llm import __version__, device
+from mindspeed_llm.cli import failure, flags
+from mindspeed_llm.errors import UserError
+
+_COMMANDS = {
+    "pretrain": "train a model on text",
+    "evaluate": "measure loss and perplexity on text",
+    "patches": "list each patch to Megatron, and its state",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run one command. Exits with a message and a non-zero status if it fails."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    with failure.reported(with_traceback="--verbose" in words):
+        command = _command_of(words[:1])
+        if command == "patches":
+            _list_patches(words[1:])
+        else:
+            _run_job(command, words[1:])
+
+
+def _command_of(words: list[str]) -> str:
+    parser = flags.Parser(
+        prog="mindspeed-llm",
+        description="Train language models through a patched Megatron.",
+        epilog="`mindspeed-llm COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.parse_args(words).command
+
+
+def _list_patches(words: list[str]) -> None:
+    parser = flags.Parser(prog="mindspeed-llm patches", description="List each patch to Megatron, and its state.")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda (default: auto)")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON per patch")
+    options = parser.parse_args(words)
+    device.select(options.device)
+
+    from mindspeed_llm.cli import catalogue, quiet
+
+    quiet.silence_known_warnings()
+    catalogue.print_states(as_json=options.json)
+
+
+def _run_job(command: str, words: list[str]) -> None:
+    options, _ = flags.command_parser(command).parse_known_args(words)
+    device.select(options.device)
+    is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
+    if options.nproc is not None:
+        words = _without_nproc(words)
+        if is_a_rank and options.nproc > 1:
+            raise UserError("--nproc starts ranks itself, and torchrun has done so already. Leave it out.")
+        if options.nproc > 1 and not options.help_megatron:
+            from mindspeed_llm.cli.launch import launch
+
+            sys.exit(launch([command, *words], options.nproc))
+
+    if "WORLD_SIZE" not in os.environ:
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not options.help_megatron:
+            raise UserError("srun started several tasks that know nothing of each other. Have it start torchrun.")
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+
+    from mindspeed_llm import console
+    from mindspeed_llm.cli import quiet
+
+    if options.json:
+        console.reserve_stdout_for_json()
+    with quiet.megatron_quietened(enabled=not (options.verbose or options.help_megatron)):
+        from mindspeed_llm.cli import jobs
+
+        jobs.run(command, ["--help"] if options.help_megatron else words)
+
+
+def _without_nproc(words: list[str]) -> list[str]:
+    return [
+        word
+        for previous, word in zip(["", *words], words, strict=False)
+        if "--nproc" not in (previous, word.partition("=")[0])
+    ]

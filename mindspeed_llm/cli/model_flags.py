@@ -1,0 +1,132 @@
+"""The model's flags: taken from a checkpoint or a Hugging Face config, and checked against the command line."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from mindspeed_llm.cli.arguments import Arguments, plain
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.training.checkpoints import Checkpoint
+
+# Patterns of the arguments that decide what function the weights compute.
+_ARCHITECTURE = (
+    "num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups kv_channels "
+    "vocab_size untie_embeddings_and_output_weights normalization layernorm_epsilon layernorm_zero_centered_gamma "
+    "swiglu squared_relu quick_geglu glu_linear_offset activation_func_*clamp* add_bias_linear add_qkv_bias "
+    "attention_output_* position_embedding_type rotary_* use_rope_scaling rope_scaling_factor rope_type no_rope_freq "
+    "yarn_* mscale* original_max_position_embeddings qk_layernorm qk_l2_norm softmax_type attn_logit_softcapping "
+    "window_size window_attn_skip_freq use_mup mup_* multi_latent_attention *_lora_rank qk_head_dim "
+    "qk_pos_emb_head_dim v_head_dim attention_latent_norm_epsilon num_experts moe_layer_freq moe_ffn_hidden_size "
+    "moe_latent_size moe_use_norm_before_up_proj moe_apply_probs_on_input moe_shared_expert_intermediate_size "
+    "moe_shared_expert_gate moe_router_topk* moe_router_*group* moe_router_pre_softmax moe_router_score_function "
+    "moe_router_enable_expert_bias embed_layernorm embedding_multiplier_scale output_multiplier_scale "
+    "output_logit_softcapping spec"
+)
+# A new run may stretch a checkpoint's context.
+_RETUNABLE = ("rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor")
+_MODEL_DEFAULTS = ("max_position_embeddings", "hidden_dropout", "attention_dropout", "init_method_std")
+_TOKENIZER = (
+    "tokenizer_type tokenizer_model vocab_file merge_file special_tokens null_tokenizer_* tiktoken_* tokenizer_hf_* "
+    "tokenizer_sentencepiece_*"
+)
+
+
+def _matching(arguments: Arguments, patterns: str) -> dict[str, Any]:
+    values = vars(arguments.args).items()
+    return {name: plain(value) for name, value in values if any(fnmatchcase(name, each) for each in patterns.split())}
+
+
+def architecture_of(arguments: Arguments) -> dict[str, Any]:
+    return _matching(arguments, _ARCHITECTURE)
+
+
+def defaults_of(arguments: Arguments) -> dict[str, Any]:
+    return _matching(arguments, " ".join([_TOKENIZER, *_MODEL_DEFAULTS]))
+
+
+def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
+    args, record = arguments.args, checkpoint.record if checkpoint else None
+    args.attention_output_bias = False
+    if arguments.given("num_query_groups"):  # Megatron would ignore it without this.
+        args.group_query_attention = True
+    if args.use_rotary_position_embeddings:
+        args.position_embedding_type = "rope"
+    if hf_model is not None:
+        _adopt(arguments, hf_model.architecture, f"the config.json of {hf_model.name}")
+        arguments.default(hf_model.defaults)
+    if checkpoint is not None and record is not None:
+        stored = dict(record.architecture)
+        retuned = [name for name in _RETUNABLE if args.finetune and arguments.given(name)]
+        if hf_model is not None:
+            _check_same_model(hf_model, checkpoint, stored)
+        # Never import code because a file says so.
+        if (spec := stored.pop("spec", None)) and not args.spec:
+            raise UserError(
+                f"the checkpoint in {checkpoint.folder} was built with --spec {' '.join(spec)}. Give it again."
+            )
+        _adopt(
+            arguments,
+            {name: stored[name] for name in stored if name not in retuned},
+            f"the checkpoint in {checkpoint.folder}",
+        )
+        arguments.default({name: record.defaults[name] for name in _MODEL_DEFAULTS})
+    missing = [name for name in ("num_layers", "hidden_size", "num_attention_heads") if getattr(args, name) is None]
+    if missing:
+        flags = ", ".join(map(arguments.flag, missing))
+        raise UserError(
+            f"there is no model to run. Give --hf-model, or --load with one of our checkpoints, or {flags}."
+        )
+    _choose_tokenizer(arguments, hf_model, checkpoint)
+
+
+def _adopt(arguments: Arguments, architecture: Mapping[str, Any], source: str) -> None:
+    for name, value in architecture.items():
+        if arguments.given(name) and plain(getattr(arguments.args, name)) != value:
+            raise UserError(
+                f"{arguments.spelt(name)} contradicts {source}, where {name} is {value}. Leave the flag out."
+            )
+    arguments.default(architecture)
+
+
+def _check_same_model(hf_model: HfModel, checkpoint: Checkpoint, stored: Mapping[str, Any]) -> None:
+    for name, value in hf_model.architecture.items():
+        if name not in _RETUNABLE and stored.get(name, value) != value:
+            raise UserError(
+                f"the checkpoint in {checkpoint.folder} is of another model than --hf-model {hf_model.name}: {name} is "
+                f"{stored[name]} there and {value} here. Use another folder, or leave out --hf-model."
+            )
+
+
+def _choose_tokenizer(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
+    args = arguments.args
+    if arguments.given("tokenizer_model"):
+        arguments.default({"tokenizer_type": "HuggingFaceTokenizer"})
+    elif args.tokenizer_type not in (None, "HuggingFaceTokenizer"):
+        pass
+    elif checkpoint is not None and checkpoint.record is not None:
+        stored = checkpoint.record.defaults
+        arguments.default({name: stored[name] for name in _matching(arguments, _TOKENIZER) if name in stored})
+        if args.tokenizer_type == "HuggingFaceTokenizer" and (checkpoint.path / "tokenizer").is_dir():
+            args.tokenizer_model = str(checkpoint.path / "tokenizer")
+    elif hf_model is not None and hf_model.has_tokenizer:
+        args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", str(hf_model.folder)
+    elif args.vocab_size is not None and args.tokenizer_type is None:
+        args.tokenizer_type = "NullTokenizer"
+        arguments.default({"null_tokenizer_eod_id": hf_model and hf_model.eos_id})
+    else:
+        raise UserError("there is no tokenizer. Give --tokenizer-model, or --vocab-size for data that is tokenised.")
+
+
+def settle_vocabulary(arguments: Arguments, tokenizer_size: int) -> None:
+    """The model's config decides the size; the tokenizer does only for a new model."""
+    args = arguments.args
+    args.vocab_size = args.unpadded_vocab_size = args.vocab_size or tokenizer_size
+    tensor = args.tensor_model_parallel_size
+    multiple = tensor * (args.make_vocab_size_divisible_by if args.pad_vocab_size else 1)
+    arguments.default({"padded_vocab_size": args.vocab_size + -args.vocab_size % multiple})
+    if args.padded_vocab_size < args.vocab_size or args.padded_vocab_size % tensor:
+        raise UserError(
+            f"--padded-vocab-size {args.padded_vocab_size} must hold the {args.vocab_size} entries and divide by the "
+            f"{tensor} tensor-parallel rank(s). Leave it out."
+        )

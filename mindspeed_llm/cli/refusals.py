@@ -1,0 +1,86 @@
+"""Flags that would be ignored, or give wrong numbers, are refused before anything starts."""
+
+from fnmatch import fnmatchcase
+
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.layers.attention import unsupported_attention_flag
+from mindspeed_llm.patches.arguments import has_transformer_engine
+
+# Patterns of argument names, under the reason why any value but the default is refused.
+_REFUSED = {
+    "is not supported yet": (
+        "context_parallel_size dynamic_context_parallel hierarchical_context_parallel_sizes use_torch_fsdp2 "
+        "use_megatron_fsdp *_num_weight_shards *_num_sequence_shards init_model_with_meta_device async_save "
+        "mtp_* freeze_base_model_for_mtp hybrid_* is_hybrid_model experimental_attention_variant heterogeneous_* "
+        "wide_residual_* *mhc* moe_shortcut_connection moe_num_hash_layers moe_use_upcycling mla_down_proj_fusion "
+        "sft use_varlen_dataset sequence_packing_scheduler dataloader_inter_document_masking max_seq_length_per_sample "
+        "multiple_validation_sets train_full_dataset phase_transition_iterations data_args_path "
+        "per_split_data_args_path per_dataset_sequences_path dataloader_fast_cache_load object_storage_cache_path "
+        "dataloader_defer_npy_index_mmap fim_* logits_save_* logits_load_* yaml_cfg skip_train lazy_mpu_init "
+        "cuda_graph_impl enable_cuda_graph external_cuda_graph non_persistent_* perform_rl_step inprocess_restart "
+        "use_kitchen kitchen_* batch_invariant_mode"
+    ),
+    "would be ignored by Megatron's GPT model": (
+        "apply_residual_connection_post_layernorm openai_gelu onnx_safe rampup_batch_size vocab_extra_ids "
+        "head_lr_mult decoder_num_layers decoder_seq_length"
+    ),
+    "does not work with the segmented head": (
+        "defer_embedding_wgrad_compute fp16_lm_cross_entropy logit_dtype fp8_output_proj"
+    ),
+    "would undo the weighting of the loss by tokens": "ddp_average_in_collective",
+}
+
+_NEEDS_TRANSFORMER_ENGINE = (
+    "fp4* fp8_* first_last_layers_bf16 te_precision_config_file use_te_activation_func tp_comm_overlap "
+    "use_transformer_engine_op_fuser cpu_offloading_num_layers use_precision_aware_optimizer moe_permute_fusion"
+)
+
+
+def refuse_unsupported(arguments: Arguments) -> None:
+    """Checks that need only the command line."""
+    args, refused = arguments.args, dict(_REFUSED)
+    if args.transformer_impl != "local":
+        if args.transformer_impl != "transformer_engine" or not has_transformer_engine():
+            raise UserError(f"{arguments.spelt('transformer_impl')} needs TransformerEngine and a GPU. Leave it out.")
+    else:
+        refused["needs --transformer-impl transformer_engine"] = _NEEDS_TRANSFORMER_ENGINE
+    for name in arguments.changed():
+        for reason, patterns in refused.items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+                raise UserError(f"{arguments.flag(name)} {reason}. Leave it out.")
+    if args.dataloader_type == "external" or (args.dataloader_type == "cyclic" and not arguments.given("eval_iters")):
+        raise UserError(f"{arguments.spelt('dataloader_type')} is not supported here. Leave it out.")
+    if args.bf16 and args.fp16:
+        raise UserError("--bf16 and --fp16 exclude each other. Leave one out.")
+
+
+def refuse_combinations(arguments: Arguments) -> None:
+    """Checks that need the architecture."""
+    args = arguments.args
+    own_layers = args.transformer_impl == "local"
+    if args.position_embedding_type in ("relative", "mrope"):
+        raise UserError(f"{arguments.spelt('position_embedding_type')} is not supported. Use rope or learned_absolute.")
+    if args.reset_position_ids and not args.reset_attention_mask and args.position_embedding_type != "learned_absolute":
+        raise UserError("--reset-position-ids would be ignored without learned positions. Add --reset-attention-mask.")
+    if args.reset_attention_mask and not own_layers:
+        raise UserError("--reset-attention-mask would be ignored by TransformerEngine. Use --transformer-impl local.")
+    if getattr(args, "attention_output_bias", False) and not args.add_bias_linear and (args.spec or not own_layers):
+        raise UserError("this model's attention_bias needs our own layers. Leave out --spec and --transformer-impl.")
+    if args.fp8 and own_layers and (args.spec or not args.multi_latent_attention):
+        raise UserError(
+            "--fp8-format: without TransformerEngine it covers LinearNoTP layers only, and this model has none "
+            "(they are the down-projections of --multi-latent-attention). Leave it out."
+        )
+    if args.multi_latent_attention:
+        if args.tensor_model_parallel_size > 1:
+            raise UserError(
+                "--multi-latent-attention with --tensor-model-parallel-size is not supported yet: Megatron sums its "
+                "gradients wrongly. Use pipeline or data parallelism."
+            )
+        if own_layers and (flag := "--no-fast-path" if not args.fast_path else unsupported_attention_flag(args)):
+            raise UserError(f"--multi-latent-attention does not work with {flag}. Leave one out.")
+    if args.iterations_to_skip and (
+        args.num_layers_per_virtual_pipeline_stage or args.num_virtual_stages_per_pipeline_rank
+    ):
+        raise UserError("--iterations-to-skip does not work with virtual pipeline stages. Leave one out.")

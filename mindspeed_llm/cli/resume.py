@@ -1,0 +1,166 @@
+"""Which checkpoint a run starts from, and whether it can carry on from there."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindspeed_llm import console
+from mindspeed_llm.cli.arguments import Arguments, plain
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
+
+_DATA_ORDER = ("seed", "seq_length", "split")
+_LENGTH = ("train_iters", "train_samples")
+_SCHEDULE = (
+    *("lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_warmup_iters", "lr_warmup_samples"),
+    *("lr_warmup_fraction", "weight_decay", "start_weight_decay", "end_weight_decay", "weight_decay_incr_style"),
+)
+# Megatron takes these from the saved optimizer, whatever the flags say.
+_OPTIMIZER = ("optimizer", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
+_INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, "global_batch_size", "clip_grad", "ckpt_format")
+_LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
+_STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None
+    continues: bool = False  # With the optimizer's state and the position in the data, not only the weights.
+    is_own_run: bool = False  # It is in --save.
+
+    @property
+    def record(self) -> RunRecord | None:
+        return self.checkpoint.record if self.checkpoint else None
+
+
+def training_of(arguments: Arguments) -> dict[str, Any]:
+    return {name: plain(getattr(arguments.args, name)) for name in (*_INHERITED, *_LENGTH, *_LAYOUT, *_STATE)}
+
+
+def choose_start(arguments: Arguments, *, trains: bool) -> Start:
+    args = arguments.args
+    same_folder = bool(args.load and args.save) and os.path.realpath(args.load) == os.path.realpath(args.save)
+    if trains and args.save and (own := Checkpoint.find("--save", args.save, args.ckpt_step if same_folder else None)):
+        if not same_folder or args.finetune:  # These flags were meant for the checkpoint that the run began with.
+            args.no_load_optim = args.no_load_rng = None
+        if not same_folder:
+            args.ckpt_step = None
+        args.load, args.finetune, args.pretrained_checkpoint = args.save, False, None
+        return Start(own, continues=True, is_own_run=True)
+    for name in ("load", "pretrained_checkpoint"):
+        if (folder := getattr(args, name)) is None:
+            continue
+        if found := Checkpoint.find(arguments.flag(name), folder, args.ckpt_step):
+            args.finetune = args.finetune or name == "pretrained_checkpoint"
+            args.load, args.pretrained_checkpoint = folder, None
+            return Start(found, continues=trains and not args.finetune and found.path.name != "release")
+        # A script that loads from where it saves has nothing to load the first time.
+        if name != "load" or not (args.pretrained_checkpoint or (trains and same_folder)):
+            raise UserError(f"{arguments.flag(name)} {folder}: {_why_no_checkpoint(Path(folder))}.")
+    args.load = None
+    return Start(None)
+
+
+def _why_no_checkpoint(folder: Path) -> str:
+    if (folder / "config.json").is_file():
+        return "this is a Hugging Face model. Give it to --hf-model"
+    if (folder.parent / TRACKER).is_file() and folder.name.startswith("iter_"):
+        return f"give the folder above it, with --ckpt-step {folder.name.removeprefix('iter_').lstrip('0')}"
+    return f"there is no checkpoint here ({TRACKER} is missing). Give the --save folder of an earlier run"
+
+
+def inherit(arguments: Arguments, start: Start) -> None:
+    """A continued run keeps its batch, schedule and optimizer unless a flag says otherwise."""
+    args = arguments.args
+    if start.checkpoint is not None:
+        args.auto_detect_ckpt_format = True
+    if start.checkpoint is None or start.record is None:
+        return
+    stored, where = start.record.training, f"the checkpoint in {start.checkpoint.folder}"
+    if stored["ckpt_format"] == "torch":
+        for name in _LAYOUT[:3]:
+            if getattr(args, name) != stored[name]:
+                raise UserError(
+                    f"{where} has --ckpt-format torch, which loads only with {arguments.flag(name)} {stored[name]}."
+                )
+    if not start.continues:
+        return
+    arguments.default(
+        {
+            name: stored[name]
+            for name in _INHERITED
+            if not (name == "global_batch_size" and args.step_batch_size_schedule)
+        }
+    )
+    if not any(map(arguments.given, _LENGTH)):
+        arguments.default({name: stored[name] for name in _LENGTH})
+    args.no_load_rng = args.no_load_rng or stored["no_save_rng"]
+    if stored["no_save_optim"] and not args.no_load_optim:
+        raise UserError(
+            f"{where} has no optimizer state, so it cannot be continued. Start a new run from its weights with "
+            f"--load {start.checkpoint.folder} --finetune and another --save."
+        )
+    if not args.no_load_optim:
+        _fit_optimizer(arguments, stored, where)
+
+
+def _fit_optimizer(arguments: Arguments, stored: dict[str, Any], where: str) -> None:
+    args = arguments.args
+    for name in ("bf16", "fp16", *_OPTIMIZER):
+        if getattr(args, name) != stored[name]:
+            raise UserError(
+                f"{arguments.flag(name)} is {getattr(args, name)}, but was {stored[name]} for {where}, whose optimizer "
+                "state depends on it. Use the same, or start a new run with --load, --finetune and another --save."
+            )
+    sharded = stored["use_distributed_optimizer"]
+    if args.use_distributed_optimizer != sharded:
+        console.say(
+            f"note: continuing {'with' if sharded else 'without'} --use-distributed-optimizer, as {where} was saved. "
+            "The results are the same either way."
+        )
+        args.use_distributed_optimizer = sharded
+        args.overlap_param_gather = args.overlap_param_gather and sharded
+    if args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler:
+        return
+    for name in _SCHEDULE:
+        if getattr(args, name) != stored[name]:
+            raise UserError(
+                f"{arguments.spelt(name)} differs from the {stored[name]} of {where}. Use the same, or add "
+                "--override-opt-param-scheduler to change the schedule."
+            )
+    if any(getattr(args, name) != stored[name] for name in (*_LENGTH, "global_batch_size")):
+        console.say("note: the run's length has changed, so the learning rate follows a schedule of the new length.")
+        args.override_opt_param_scheduler = True
+
+
+def check_same_run(start: Start, new: RunRecord) -> None:
+    """Refuse to add to the checkpoints of another run, and say what a continued one will do differently."""
+    if not start.continues or start.checkpoint is None or (old := start.record) is None:
+        return
+    differences = [
+        f"its {flag} held other tokens" for flag in old.data | new.data if old.data.get(flag) != new.data.get(flag)
+    ]
+    differences += [
+        f"its --{name.replace('_', '-')} was {old.training[name]}"
+        for name in _DATA_ORDER
+        if _comparable(old.training[name]) != _comparable(new.training[name])
+    ]
+    if start.is_own_run and new.origin != old.origin:
+        differences.insert(0, "it began with another --hf-model")
+    folder = start.checkpoint.folder
+    if differences and start.is_own_run:
+        raise UserError(
+            f"--save {folder} holds another run: {differences[0]}. Use another --save; "
+            f"--load {folder} --finetune starts the new run from these weights."
+        )
+    if differences:
+        console.say(
+            f"note: continuing at the sample number of {folder}, though {differences[0]}. --finetune starts at 0."
+        )
+    if any(old.training[name] != new.training[name] for name in _LAYOUT):
+        console.say("note: the layout has changed, so dropout's random state starts again from --seed.")
+
+
+def _comparable(value: Any) -> Any:
+    return value.replace(" ", "") if isinstance(value, str) else value

@@ -1,0 +1,67 @@
+"""The few lines that describe a run before it starts."""
+
+from argparse import Namespace
+
+from mindspeed_llm import console, device
+from mindspeed_llm.cli.resume import Start
+from mindspeed_llm.data.corpus import Corpus
+from mindspeed_llm.layers.attention import unsupported_attention_flag
+
+
+def print_summary(args: Namespace, start: Start, corpora: dict[str, Corpus], *, trains: bool) -> None:
+    rows = [
+        ("model", f"{args.num_layers} layers, width {args.hidden_size}, vocabulary {args.vocab_size:,}"),
+        ("weights", _weights(args, start)),
+        *(("data", _data(corpus)) for corpus in corpora.values()),
+        *([("data", "mock tokens")] if args.mock_data else []),
+        ("layout", _layout(args)),
+        ("compute", _compute(args)),
+    ]
+    if trains:
+        length = f"{args.train_iters:,} steps" if args.train_iters else f"{args.train_samples:,} samples in steps"
+        batch = f"{args.global_batch_size} x {args.seq_length} tokens"
+        rows.append(("training", f"{length} of {batch}, learning rate {args.lr:g}, {args.lr_decay_style} schedule"))
+        rows.append(("saving", f"to {args.save}" if args.save else "nothing; --save DIR would keep the result"))
+    console.say("\n".join(f"{label:9}{text}" for label, text in rows))
+
+
+def _weights(args: Namespace, start: Start) -> str:
+    if start.checkpoint is not None:
+        place = f"{start.checkpoint.folder} at iteration {start.checkpoint.iteration}"
+        return f"resuming from {place}" if start.continues else f"from {place}"
+    if args.hf_model is None:
+        return "random"
+    return f"from {args.hf_model}" + (", with a new embedding layernorm" if args.embed_layernorm else "")
+
+
+def _data(corpus: Corpus) -> str:
+    names = corpus.names if len(corpus.names) <= 3 else [*corpus.names[:2], f"{len(corpus.names) - 2} more"]
+    skipped = f", {corpus.empty_records:,} empty record(s) skipped" if corpus.empty_records else ""
+    return f"{', '.join(names)}: {corpus.tokens:,} tokens{skipped}"
+
+
+def _layout(args: Namespace) -> str:
+    sizes = {
+        "data": args.data_parallel_size,
+        "tensor and sequence" if args.sequence_parallel else "tensor": args.tensor_model_parallel_size,
+        "pipeline": args.pipeline_model_parallel_size,
+        "expert": args.expert_model_parallel_size,
+    }
+    parts = [f"{name} parallel {size}" for name, size in sizes.items() if size > 1]
+    ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"
+    return ", ".join([f"{ranks} on {device.current().name}", *parts])
+
+
+def _compute(args: Namespace) -> str:
+    parts = ["bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"]
+    if args.linear_fp8_format:
+        parts.append("fp8 in LinearNoTP layers only")
+    if not args.fast_path:
+        parts.append("Megatron's own layers")
+    elif args.spec or args.transformer_impl != "local":
+        parts.append(f"fused head, with the layers of {'--spec' if args.spec else 'TransformerEngine'}")
+    elif flag := unsupported_attention_flag(args):
+        parts.append(f"fast path, with Megatron's own attention because of {flag}")
+    else:
+        parts.append("fast path")
+    return ", ".join(parts)

@@ -1,0 +1,48 @@
+"""What a run tells its user. Only the last rank speaks: it holds the loss, and Megatron logs there too."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+_json_stream: TextIO | None = None
+
+
+def is_speaker() -> bool:
+    return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+
+def on_terminal() -> bool:
+    return sys.stdout.isatty() and sys.stderr.isatty()
+
+
+def say(text: str) -> None:
+    if is_speaker():
+        tqdm.write(text, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def reserve_stdout_for_json() -> None:
+    """Send everything else to standard error, including what libraries write from C++."""
+    global _json_stream
+    sys.stdout.flush()
+    _json_stream = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }
+    return json.dumps(finite) + "\n"
+
+
+def emit_json(record: Mapping[str, Any]) -> None:
+    if _json_stream is not None and is_speaker():
+        _json_stream.write(json_line(record))
+        _json_stream.flush()

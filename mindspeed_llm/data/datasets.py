@@ -1,0 +1,150 @@
+"""The samples that training, validation and evaluation see."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.datasets.gpt_dataset import GPTDataset
+from megatron.core.datasets.utils import Split
+from torch import Tensor
+
+from mindspeed_llm.data.cache import is_cached_text
+from mindspeed_llm.data.tokens import TokenFile
+
+type Sample = dict[str, Tensor]
+
+# The length of a dataset that starts again whenever it ends.
+ENDLESS = 2**48
+
+_PADDING = -1
+
+
+def tokens_in_share(file: TokenFile, share: tuple[float, float]) -> int:
+    """How many tokens a part of `--split` gets. Raw text is cut by tokens, and `.bin` files by Megatron's rule."""
+    if is_cached_text(file.prefix):
+        return len(_share_of(file.total, share))
+    sequences = _share_of(len(file.sequence_lengths), share)
+    return int(file.sequence_lengths[sequences.start : sequences.stop].sum(dtype=np.int64))
+
+
+def _share_of(count: int, share: tuple[float, float]) -> range:
+    return range(round(share[0] * count), round(share[1] * count))
+
+
+class TextWindows:
+    """Consecutive windows over a span of the text, in a new order each epoch.
+
+    Megatron splits by documents, which would leave a one-file corpus without validation. Its order also changes with
+    the length of the run; this one does not, so a run can be extended.
+
+    Args:
+        overlap_last: The last window reaches back into its neighbour, rather than be padded.
+    """
+
+    def __init__(self, file: TokenFile, span: range, length: int, seed: int, *, overlap_last: bool) -> None:
+        self._file, self._span, self._length, self._seed, self._overlap_last = file, span, length, seed, overlap_last
+        self.per_epoch = max(1, math.ceil((len(span) - 1) / length))
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        epoch, position = divmod(int(index), self.per_epoch)
+        if epoch != self._epoch:
+            # RandomState, because NumPy promises that its stream will never change.
+            self._epoch, self._order = epoch, np.random.RandomState([self._seed, epoch]).permutation(self.per_epoch)
+        start = self._span.start + int(self._order[position]) * self._length
+        if self._overlap_last:
+            start = max(self._span.start, min(start, self._span.stop - self._length - 1))
+        text = self._file.tokens[start : min(start + self._length + 1, self._span.stop)].astype(np.int64)
+        return np.pad(text, (0, self._length + 1 - len(text)), constant_values=_PADDING)
+
+
+class CorpusDataset(GPTDataset):
+    """Megatron's dataset for `.bin` files, and `TextWindows` for raw text. One class, as a blend requires."""
+
+    _pad_token_id: int | None
+
+    def __init__(self, dataset: Any, prefix: str, indices: Any, samples: int | None, split: Split, config: Any) -> None:
+        file, self._text = TokenFile(prefix), None
+        if is_cached_text(prefix):
+            span = _share_of(file.total, config.split_matrix[split.value] if config.blend else (0, 1))
+            self._text = TextWindows(
+                file, span, config.sequence_length, config.random_seed, overlap_last=split == Split.train
+            )
+        # Megatron keys its index cache on this name, and would reuse a stale index for a rewritten file.
+        super().__init__(dataset, f"{prefix}@{file.digest()}", indices, samples, split, config)
+        if self._text is not None or self._pad_token_id is None:
+            self._pad_token_id = _PADDING
+
+    def __len__(self) -> int:
+        if self._text is None:
+            return super().__len__()
+        return self._text.per_epoch if self.num_samples is None else ENDLESS
+
+    def _build_document_sample_shuffle_indices(self) -> tuple[Any, Any, Any]:
+        return super()._build_document_sample_shuffle_indices() if self._text is None else (None, None, None)
+
+    def _query_document_sample_shuffle_indices(self, idx: int) -> tuple[np.ndarray, Any, Any]:
+        if self._text is None:
+            return super()._query_document_sample_shuffle_indices(idx)
+        return self._text[idx], None, None
+
+
+class RecordWindows:
+    """Each record by itself, a long one in consecutive windows. Every token but a record's first is predicted once."""
+
+    def __init__(self, files: list[TokenFile], length: int) -> None:
+        self._files, self._length = files, length
+        windows = np.concatenate([self._windows_of(number, file) for number, file in enumerate(files)])
+        # Longest first, so that the rows of a batch need little padding.
+        self._windows = windows[np.argsort(-windows[:, 2], kind="stable")]
+        self.predicted_tokens = int(windows[:, 2].sum())
+
+    def _windows_of(self, number: int, file: TokenFile) -> np.ndarray:
+        offsets = file.record_offsets()
+        counts = -(-np.maximum(np.diff(offsets) - 1, 0) // self._length)
+        record = np.repeat(np.arange(len(counts)), counts)
+        starts = offsets[record] + (np.arange(len(record)) - (counts.cumsum() - counts)[record]) * self._length
+        sizes = np.minimum(self._length, offsets[record + 1] - 1 - starts)
+        return np.stack([np.full_like(starts, number), starts, sizes], axis=1)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> Sample:
+        number, start, size = self._windows[index]
+        text = torch.from_numpy(self._files[number].tokens[start : start + size + 1].astype(np.int64))
+        sample = blank_sample(self._length)
+        sample["tokens"][:size], sample["labels"][:size], sample["loss_mask"][:size] = text[:-1], text[1:], 1
+        return sample
+
+
+def blank_sample(length: int) -> Sample:
+    return {
+        "tokens": torch.zeros(length, dtype=torch.long),
+        "labels": torch.zeros(length, dtype=torch.long),
+        "loss_mask": torch.zeros(length),
+        "position_ids": torch.arange(length),
+    }
+
+
+class Passes:
+    """The first `count` samples, then blank ones up to `period`, over and over.
+
+    With a period of whole batches, each validation scores each sample once, however the batches fall on the ranks.
+    """
+
+    index_split = Split.valid
+
+    def __init__(self, samples: Any, count: int, period: int, length: int) -> None:
+        self._samples, self._count, self._period, self._length = samples, count, period, length
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def __getitem__(self, index: int) -> Sample:
+        index %= self._period
+        if index >= self._count:
+            return blank_sample(self._length)
+        sample = self._samples[index]
+        return {key: sample[key] for key in ("tokens", "labels", "loss_mask", "position_ids")}

@@ -1,0 +1,69 @@
+"""Megatron's tokenizers, in batches and with an identity for the cache."""
+
+import hashlib
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
+from megatron.training.argument_utils import tokenizer_config_from_args
+
+from mindspeed_llm.data.readers import Piece
+from mindspeed_llm.digests import full_digest
+from mindspeed_llm.errors import UserError
+
+
+class Encoder:
+    def __init__(self, args: Namespace) -> None:
+        try:
+            self._tokenizer = build_tokenizer(tokenizer_config_from_args(args))
+        except Exception as error:
+            raise UserError(
+                f"--tokenizer-type {args.tokenizer_type} with --tokenizer-model {args.tokenizer_model} cannot be "
+                f"loaded: {' '.join(str(error).split())[:300]}"
+            ) from error
+        self._files = [args.tokenizer_model, args.vocab_file, args.merge_file]
+        # Megatron's wrapper encodes one text at a time; the tokenizer inside it uses every core.
+        is_hugging_face = args.tokenizer_type == "HuggingFaceTokenizer" and not args.use_gigatoken
+        self._batched: Any = self._tokenizer._tokenizer.tokenizer if is_hugging_face else None
+        self._adds_special_tokens = not args.tokenizer_hf_no_include_special_tokens
+        self.vocab_size: int = self._tokenizer.vocab_size
+        self.eod: int | None = self._tokenizer.eod
+
+    def identity(self) -> Any:
+        """Changes whenever the tokens could."""
+        backend = getattr(self._batched, "backend_tokenizer", None)
+        if backend is not None:
+            return [hashlib.sha256(backend.to_str().encode()).hexdigest(), self._marks()]
+        paths = [Path(name) for name in self._files if name]
+        files = [file for path in paths for file in (sorted(path.glob("*token*")) if path.is_dir() else [path])]
+        return [self._tokenizer.unique_identifiers, [full_digest(file) for file in files if file.is_file()]]
+
+    def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        if self._batched is None:
+            return [self._encode_one(piece.text) for piece in pieces]
+        before, after = self._marks()
+        return [
+            (before if piece.starts_record else []) + ids + (after if piece.ends_record else [])
+            for piece, ids in zip(pieces, self._plain([piece.text for piece in pieces]), strict=True)
+        ]
+
+    def _encode_one(self, text: str) -> list[int]:
+        try:
+            return self._tokenizer.tokenize(text)
+        except ValueError as error:
+            raise UserError(
+                "this tokenizer cannot encode the text; NullTokenizer reads only numbers. Give --tokenizer-model, "
+                "or a --data-path that is tokenised already."
+            ) from error
+
+    def _plain(self, texts: list[str]) -> list[list[int]]:
+        return self._batched(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+
+    def _marks(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        (plain,) = self._plain(["a"])
+        marked = self._batched("a", add_special_tokens=self._adds_special_tokens).input_ids
+        start = max(index for index in range(len(marked) + 1) if marked[index : index + len(plain)] == plain)
+        return marked[:start], marked[start + len(plain) :]

@@ -1,0 +1,46 @@
+"""A tokenised corpus in Megatron's `.bin`/`.idx` format."""
+
+import functools
+import struct
+from pathlib import Path
+
+import numpy as np
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+from mindspeed_llm.digests import sampled_digest
+from mindspeed_llm.errors import UserError
+
+
+class TokenFile:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self._paths = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin")]
+        size = self._paths[1].stat().st_size
+        if size == 0:
+            raise UserError(f"{prefix}.bin is empty. Give a corpus that holds some text.")
+        try:
+            self._dataset = IndexedDataset(prefix)
+        except (AssertionError, KeyError, ValueError, struct.error) as error:
+            raise UserError(f"{prefix}.idx is damaged, or is not a Megatron index. Tokenise the data again.") from error
+        self._dtype = np.dtype(self._dataset.index.dtype)
+        self.sequence_lengths: np.ndarray = self._dataset.sequence_lengths
+        self.total = int(self.sequence_lengths.sum(dtype=np.int64))
+        if self.total * self._dtype.itemsize != size:
+            raise UserError(f"{prefix}.bin does not have the size that {prefix}.idx states. Copy or tokenise it again.")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        # A data worker that is spawned, not forked, must not be sent a copy of the corpus.
+        return TokenFile, (self.prefix,)
+
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        """All of the records, end to end."""
+        return np.memmap(self._paths[1], self._dtype, mode="r")
+
+    def record_offsets(self) -> np.ndarray:
+        """Where each record starts in `tokens`, and then where the last one ends."""
+        offsets = np.concatenate([[0], self.sequence_lengths.cumsum(dtype=np.int64)])
+        return offsets[self._dataset.document_indices]
+
+    def digest(self) -> str:
+        return sampled_digest(self._paths)

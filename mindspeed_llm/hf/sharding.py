@@ -1,0 +1,39 @@
+"""Which rows of which stored tensors make up one rank's shard of a fused parameter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one source tensor, and the row of the shard at which they begin."""
+
+    source: int
+    start: int
+    stop: int
+    offset: int
+
+
+def shard_ranges(length: int, rank: int, ranks: int, stride: int = 1) -> list[range]:
+    """A rank's indices along a split axis. With a stride, it has a share of each of that many equal blocks."""
+    share = length // (ranks * stride)
+    return [range((block * ranks + rank) * share, (block * ranks + rank + 1) * share) for block in range(stride)]
+
+
+def row_runs(source_rows: Sequence[int], groups: int, wanted: Sequence[range]) -> list[Run]:
+    """Locate rows of the tensor that holds, for each group in turn, that group's share of each source.
+
+    Wanted rows past its end are padding, and are in no run.
+    """
+    runs, offset = [], 0
+    for rows in wanted:
+        position = 0
+        for group in range(groups):
+            for source, total in enumerate(source_rows):
+                share = total // groups
+                first, last = max(rows.start, position), min(rows.stop, position + share)
+                if first < last:
+                    start = group * share + first - position
+                    runs.append(Run(source, start, start + last - first, offset + first - rows.start))
+                position += share
+        offset += len(rows)
+    return runs

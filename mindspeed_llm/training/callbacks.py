@@ -1,0 +1,68 @@
+"""Small changes to the course of Megatron's training loop."""
+
+from typing import Any
+
+import torch
+from megatron.training import get_timers
+from megatron.training.callbacks import Callback
+from megatron.training.datasets.data_samplers import build_pretraining_data_loader
+from megatron.training.training import evaluate_and_print_results
+
+from mindspeed_llm.training.providers import TrainingData
+from mindspeed_llm.training.step import ForwardStep
+
+
+class FusedAdam(Callback):
+    """Chooses the kernel of torch's Adam. Runs after loading, because a checkpoint stores its own run's choice."""
+
+    def __init__(self, fused: bool) -> None:
+        self._fused = fused
+
+    def on_data_init_start(self, context: Any) -> None:
+        for wrapper in getattr(context.optimizer, "chained_optimizers", [context.optimizer]):
+            adam = getattr(wrapper, "optimizer", None)
+            if not isinstance(adam, torch.optim.Adam):
+                continue
+            for group in adam.param_groups:
+                group["fused"] = self._fused or None
+            for parameter, state in adam.state.items():
+                if "step" in state:
+                    on_device = self._fused or adam.defaults["capturable"]
+                    state["step"] = state["step"].to(parameter.device if on_device else "cpu")
+
+
+class ValidationSchedule(Callback):
+    """Adds a validation before the first step if asked, and drops the last one if it would be a repeat."""
+
+    def __init__(self, data: TrainingData, step: ForwardStep, listeners: list[Callback], *, at_start: bool) -> None:
+        self._data, self._step, self._listeners, self._at_start = data, step, listeners, at_start
+        self._validated_at: int | None = None
+
+    def on_train_start(self, context: Any) -> None:
+        state = context.train_state
+        state.do_valid = self._data.has_validation
+        if not (self._at_start and state.do_valid and state.iteration == 0):
+            return
+        loaders = [build_pretraining_data_loader(self._data.validation, 0) for _ in context.model]
+        iterators = [None if loader is None else iter(loader) for loader in loaders]
+        get_timers()("interval-time").stop()
+        consumed = state.consumed_valid_samples
+        evaluate_and_print_results(
+            "iteration 0",
+            self._step,
+            iterators if len(iterators) > 1 else iterators[0],
+            context.model,
+            0,
+            None,
+            context.model[0].config,
+            callback_manager=self._listeners,
+        )
+        state.consumed_valid_samples = consumed
+        get_timers()("interval-time", log_level=0).start(barrier=True)
+
+    def on_eval_end(self, context: Any) -> None:
+        self._validated_at = context.train_state.iteration
+
+    def on_train_end(self, context: Any) -> None:
+        if self._validated_at == context.train_state.iteration:
+            context.train_state.do_valid = False

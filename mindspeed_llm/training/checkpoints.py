@@ -1,0 +1,75 @@
+"""Finding a checkpoint, and the record of its run that we store in it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from mindspeed_llm.errors import UserError
+
+FORMAT_VERSION = 1
+
+TRACKER = "latest_checkpointed_iteration.txt"
+_KEY = "mindspeed_llm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """Kept in Megatron's `run_config.yaml`, which is written before a checkpoint counts as complete.
+
+    Attributes:
+        architecture: Arguments that define the model.
+        defaults: Arguments that later runs inherit but may change: the tokenizer, dropout and so on.
+        training: Arguments that the optimizer state and the data position depend on.
+        data: Digests of the tokens, by flag.
+        origin: A digest of the Hugging Face weights that the run started from.
+    """
+
+    format_version: int = FORMAT_VERSION
+    architecture: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+
+    def as_metadata(self) -> dict[str, Any]:
+        return {_KEY: asdict(self)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    path: Path
+    iteration: int
+    record: RunRecord | None  # None if stock Megatron wrote it.
+
+    @classmethod
+    def find(cls, flag: str, name: str, step: int | None = None) -> Self | None:
+        """The newest complete checkpoint in a folder, or the one at `step`. None if the folder has none."""
+        folder = Path(name)
+        if not (folder / TRACKER).is_file():
+            return None
+        latest = (folder / TRACKER).read_text(errors="replace").strip()
+        if latest != "release" and not latest.isdecimal():
+            raise UserError(f"{flag} {name}: {TRACKER} is damaged. Write the number of the newest iter_* folder in it.")
+        iteration = step or (0 if latest == "release" else int(latest))
+        path = folder / ("release" if latest == "release" and not step else f"iter_{iteration:07d}")
+        if not path.is_dir():
+            raise UserError(f"{flag} {name}: {path.name} is missing. Name an iteration that is there in {TRACKER}.")
+        return cls(folder, path, iteration, _read_record(flag, path))
+
+
+def _read_record(flag: str, path: Path) -> RunRecord | None:
+    file = path / "run_config.yaml"
+    if not file.is_file():
+        return None
+    try:
+        stored = (yaml.safe_load(file.read_bytes())["model"].get("extra_checkpoint_metadata") or {}).get(_KEY)
+        if stored is None:
+            return None
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{flag}: {path} was written by a newer mindspeed_llm. Upgrade to read it.")
+        return RunRecord(**stored)
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{flag}: {file} is damaged. Restore it, or go back to an earlier checkpoint.") from error

@@ -1,0 +1,135 @@
+"""What a run reports as it goes: the metrics file, the progress bar and the results."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
+from megatron.training import get_train_state
+from megatron.training.callbacks import Callback
+from tqdm import tqdm
+
+from mindspeed_llm import console, device
+from mindspeed_llm.training.step import ForwardStep
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
+
+
+class _Reporter(Callback):
+    def __init__(self, metrics_file: str | None) -> None:
+        self._file = metrics_file
+        self._bar: Any = None
+
+    def _open_bar(self, description: str, total: int, done: int = 0) -> None:
+        self._bar = tqdm(
+            desc=description,
+            total=total,
+            initial=done,
+            dynamic_ncols=True,
+            disable=not (console.is_speaker() and console.on_terminal()),
+            bar_format="{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
+        )
+
+    def _append(self, record: dict[str, Any]) -> None:
+        if self._file is not None:
+            with Path(self._file).open("a") as file:
+                file.write(console.json_line(record))
+
+
+class TrainingMetrics(_Reporter):
+    def __init__(self, step: ForwardStep, run_config: Any, metrics_file: str | None) -> None:
+        super().__init__(metrics_file)
+        self._step, self._run = step, run_config
+        self._seconds = self._step_started = 0.0
+        self._tokens_at_step = self._tokens_at_log = 0
+        self._learning_rate: float | None = None
+
+    def on_train_step_start(self, context: Any) -> None:
+        if self._bar is None:
+            self._open_bar("training", self._run.train.train_iters, context.train_state.iteration)
+        # Megatron logs the next step's rate; this is the one that the step uses.
+        self._learning_rate = get_canonical_lr_for_logging(context.optimizer.param_groups)
+        self._tokens_at_step = self._step.trained_tokens
+        self._step_started = time.perf_counter()
+
+    def on_train_step_end(self, context: Any) -> None:
+        self._seconds += time.perf_counter() - self._step_started
+        self._bar.update()
+
+    def on_log(self, context: Any) -> None:
+        step_tokens, interval_tokens, peak_mib = self._over_ranks()
+        seconds, self._seconds, self._tokens_at_log = self._seconds, 0.0, self._step.trained_tokens
+        if not console.is_speaker():
+            return
+        record = {
+            "iteration": context.train_state.iteration,
+            "loss": float(context.loss_dict["lm loss"]),
+            "grad_norm": None if context.grad_norm is None else float(context.grad_norm),
+            "lr": self._learning_rate,
+            "tokens": step_tokens,
+            "tokens_per_s": round(interval_tokens / seconds, 2),
+            "peak_memory_mib": peak_mib,
+        }
+        self._bar.set_postfix_str(f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s")
+        self._publish(record)
+
+    def on_train_end(self, context: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_checkpoint_saved(self, context: Any) -> None:
+        console.say(f"saved iteration {context.durable_iteration} in {self._run.checkpoint.save}")
+
+    def on_eval_end(self, context: Any) -> None:
+        self._report_held_out("validation", context)
+
+    def on_test_end(self, context: Any) -> None:
+        self._report_held_out("test", context)
+
+    def _report_held_out(self, name: str, context: Any) -> None:
+        if console.is_speaker():
+            iteration, loss = get_train_state().iteration, float(context.total_loss_dict["lm loss"])
+            console.say(f"{name} loss at iteration {iteration}: {loss:.4f} (perplexity {_perplexity(loss):.2f})")
+            self._publish({"iteration": iteration, f"{name}_loss": loss})
+
+    def _publish(self, record: dict[str, Any]) -> None:
+        self._append(record)
+        console.emit_json(record)
+
+    def _over_ranks(self) -> tuple[int, int, int]:
+        """The tokens of the last step and since the last log, and the highest peak of memory on any rank."""
+        here, total = device.current(), self._step.trained_tokens
+        tokens = [int(total - self._tokens_at_step), int(total - self._tokens_at_log)]
+        if parallel_state.get_tensor_model_parallel_rank() > 0:
+            tokens = [0, 0]
+        mine = torch.tensor([*tokens, round(here.peak_memory_mib())], device=here.torch_device())
+        per_rank = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+        dist.all_gather(per_rank, mine)
+        table = torch.stack(per_rank).cpu()
+        return int(table[:, 0].sum()), int(table[:, 1].sum()), int(table[:, 2].max())
+
+
+class EvaluationResult(_Reporter):
+    def __init__(self, tokens: int, run_config: Any, metrics_file: str | None) -> None:
+        super().__init__(metrics_file)
+        self._tokens, self._run = tokens, run_config
+
+    def on_eval_start(self, context: Any) -> None:
+        self._open_bar("evaluating", self._run.validation.eval_iters)
+
+    def on_eval_step_end(self, context: Any) -> None:
+        self._bar.update()
+
+    def on_eval_end(self, context: Any) -> None:
+        self._bar.close()
+        if console.is_speaker():
+            loss = float(context.total_loss_dict["lm loss"])
+            console.say(f"loss {loss:.6f}, perplexity {_perplexity(loss):.4f}, over {self._tokens:,} tokens")
+            console.emit_json({"loss": loss, "perplexity": _perplexity(loss), "tokens": self._tokens})
+            self._append({"iteration": context.train_state.iteration, "validation_loss": loss})
