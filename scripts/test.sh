@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Sets up .venv, then runs the linters and the tests. With arguments, runs only pytest, and passes them on.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+cd "$root"
+
+if [ $# -eq 0 ]; then
+    ruff check .
+    ruff format --check .
+    mypy
+    lint-imports
+fi
+pytest -q "$@"

@@ -1,0 +1,124 @@
+"""Running the real commands on forked ranks, and reading what they leave behind."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from mindspeed_llm.cli.main import main
+from mindspeed_llm.training.step import ForwardStep
+from tests.support.ranks import fork_ranks
+
+TP2 = ("--tensor-model-parallel-size", 2)
+PP2 = ("--pipeline-model-parallel-size", 2)
+SP = ("--sequence-parallel",)
+VIRTUAL = ("--num-layers-per-virtual-pipeline-stage", 1)
+SHARDED = ("--use-distributed-optimizer",)
+RECOMPUTE = ("--recompute-granularity", "full", "--recompute-method", "uniform", "--recompute-num-layers", 1)
+SHORT_RUN = ("--seq-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8, "--lr", 1e-3, "--split", "80,20,0")
+SCRATCH_MODEL = (
+    *("--num-layers", 2, "--hidden-size", 32, "--num-attention-heads", 4, "--ffn-hidden-size", 48),
+    *("--hidden-dropout", 0, "--attention-dropout", 0),
+)
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+    metrics: list
+
+    def series(self, key):
+        return [line[key] for line in self.metrics if key in line]
+
+
+def attempt(command, *flags, ranks=1, before=None):
+    with tempfile.TemporaryDirectory() as folder:
+        metrics = Path(folder) / "metrics.jsonl"
+
+        def run():
+            if before is not None:
+                before()
+            main([command, "--metrics-file", str(metrics), *map(str, flags)])
+
+        outcome = fork_ranks(run, ranks)
+        lines = metrics.read_text().splitlines() if metrics.exists() else []
+        return Run(outcome.status, outcome.stdout, outcome.stderr, [json.loads(line) for line in lines])
+
+
+def succeed(command, *flags, **options):
+    run = attempt(command, *flags, **options)
+    assert run.status == 0, run.stdout + run.stderr
+    return run
+
+
+def pretrain(*flags, **options):
+    return succeed("pretrain", *flags, **options)
+
+
+def evaluate(*flags, **options):
+    return json.loads(succeed("evaluate", "--json", *flags, **options).stdout)
+
+
+def assert_refused(command, *flags, says, **options):
+    run = attempt(command, *flags, **options)
+    assert run.status == 2, run.stdout + run.stderr
+    assert run.stderr.count("error: ") == 1, run.stderr
+    assert "Traceback" not in run.stderr
+    for words in [says] if isinstance(says, str) else says:
+        assert words in run.stderr
+
+
+def assert_same_run(actual, expected, tolerance=1e-5):
+    assert actual.series("loss")
+    assert actual.series("iteration") == expected.series("iteration")
+    assert actual.series("tokens") == expected.series("tokens")
+    for key in ("loss", "grad_norm", "validation_loss"):
+        assert actual.series(key) == pytest.approx(expected.series(key), rel=0, abs=tolerance), key
+
+
+def record_batches(path):
+    """Have this rank save the batches that it trains on."""
+    real, batches = ForwardStep._next_batch, []
+
+    def spy(self, samples, stage):
+        batch = real(self, samples, stage)
+        if stage.training:
+            batches.append(batch)
+            torch.save(batches, path)
+        return batch
+
+    ForwardStep._next_batch = spy
+
+
+def saved_tensors(folder):
+    """The whole tensors of the newest distributed checkpoint, whatever layout wrote it."""
+    reader = dcp.FileSystemReader(max(Path(folder).glob("iter_*")))
+    tensors = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in reader.read_metadata().state_dict_metadata.items()
+        if hasattr(entry, "size")
+    }
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors
+
+
+def assert_same_gradients(folder, expected_folder, vocabulary):
+    """Adam's first moment is a weighted sum of every step's gradient, parameter by parameter."""
+    actual, expected = (
+        {key: tensor for key, tensor in saved_tensors(each).items() if ".exp_avg." in key}
+        for each in (folder, expected_folder)
+    )
+    assert actual.keys() == expected.keys()
+    assert actual
+    for key, tensor in actual.items():
+        reference = expected[key]
+        if key.endswith(("word_embeddings.weight", "output_layer.weight")):
+            assert not tensor[vocabulary:].any(), f"{key}: padded rows got a gradient"
+            tensor, reference = tensor[:vocabulary], reference[:vocabulary]
+        assert (tensor - reference).norm() <= 1e-5 * reference.norm() + 1e-8, key
