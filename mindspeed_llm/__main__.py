@@ -1,4 +1,4 @@
-from mindspeed_llm.cli.main import main
+from mindspeed_llm.cli.main import program
 
 if __name__ == "__main__":
-    main()
+    program()

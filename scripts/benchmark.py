@@ -7,6 +7,7 @@ step: a whole training step of SmolLM2-135M on 2 x 1,024 tokens, with fused Adam
 """
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -20,8 +21,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from mindspeed_llm import device
+from mindspeed_llm.cli.allocator import lean_environment
+from mindspeed_llm.cli.main import main as run_command
 
 MODEL, BATCH, SEQUENCE = "HuggingFaceTB/SmolLM2-135M", 2, 1024
 TOKENS, WIDTH, WORDS = 4096, 1024, 151_936
@@ -40,6 +45,31 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
             torch.accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+class WidenedProducts(TorchDispatchMode):
+    """Gives a peer what we do on a CPU without bf16 instructions, where torch's own products are up to 60 times slower.
+
+    Tensors stay in bf16. A product is widened a block of rows at a time, so that the peer's memory stays its own.
+    """
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        widened = name in ("mm", "bmm", "baddbmm") or "flash_attention" in name
+        if not (widened and args[0].dtype == torch.bfloat16):
+            return operator(*args, **kwargs)
+        if name == "mm" and not kwargs:
+            left, right = args[0], args[1].float()
+            result, rows = left.new_empty(len(left), right.size(1)), max(256, 2**23 // max(right.shape))
+            for start in range(0, len(left), rows):
+                result[start : start + rows] = left[start : start + rows].float() @ right
+            return result
+        if "out" in kwargs:
+            return kwargs["out"].copy_(self.__torch_dispatch__(operator.overloadpacket.default, types, args))
+        results = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+        if name.endswith("for_cpu"):  # The second result is a log-sum-exp, which is always fp32.
+            return results[0].bfloat16(), results[1]
+        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, results)
 
 
 def time_head(loss_of: Callable[..., torch.Tensor], dtype: torch.dtype, repeats: int) -> Figures:
@@ -94,10 +124,12 @@ def our_step(dtype: torch.dtype, repeats: int, extra_flags: str = "") -> Figures
     """Through the real command, so it includes fetching the batch, clipping, and fp32 master weights."""
     flags = (
         f"--hf-model {MODEL} --mock-data --split 100,0,0 --seq-length {SEQUENCE} --micro-batch-size {BATCH} "
-        f"--train-iters {1 + repeats} --lr 1e-4 --json {'--bf16' if dtype == torch.bfloat16 else ''} {extra_flags}"
+        f"--train-iters {1 + repeats} --lr 1e-4 {'--bf16' if dtype == torch.bfloat16 else ''} {extra_flags}"
     )
-    with tempfile.TemporaryDirectory() as cache:
-        steps = json_lines(["-m", "mindspeed_llm", "pretrain", *flags.split(), "--data-cache-path", cache])
+    with tempfile.TemporaryDirectory() as folder:
+        metrics = Path(folder) / "metrics.jsonl"
+        run_command(["pretrain", *flags.split(), "--data-cache-path", folder, "--metrics-file", str(metrics)])
+        steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     seconds = statistics.median(step["tokens"] / step["tokens_per_s"] for step in steps[1:])
     return {"seconds": seconds, "mib": steps[-1]["peak_memory_mib"]}
 
@@ -113,7 +145,7 @@ CASES: dict[str, dict[str, Callable[[torch.dtype, int], Figures]]] = {
 
 
 def json_lines(arguments: list[str]) -> list[Figures]:
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=lean_environment())
     if result.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{result.stderr[-2000:]}")
     return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
@@ -128,12 +160,11 @@ def describe_machine(dtype: torch.dtype) -> None:
         names = [line.partition(":")[2] for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
         name = names[0].strip() if names else name
     print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {dtype}")
-    for each in dict.fromkeys([dtype, torch.float32]):
-        matrix = torch.randn(2048, 2048, device=here.torch_device()).to(each)
-        seconds = median_seconds(lambda matrix=matrix: matrix @ matrix, 9)
-        print(f"torch's matrix product in {each}: {2 * 2048**3 / seconds / 1e9:,.0f} GFLOP/s")
+    matrix = torch.randn(2048, 2048, device=here.torch_device()).to(here.product_dtype(dtype))
+    seconds = median_seconds(lambda: matrix @ matrix, 9)
+    print(f"torch's matrix product in {matrix.dtype}: {2 * 2048**3 / seconds / 1e9:,.0f} GFLOP/s")
     if here.product_dtype(dtype) != dtype:
-        print("This CPU has no bf16 products. We widen them to fp32 and the peers do not, so also compare with --fp32.")
+        print("This CPU has no bf16 products, so they are widened to fp32, for the peers as for us.")
 
 
 def print_table(work: str, results: dict[str, list[Figures]]) -> None:
@@ -165,7 +196,9 @@ def main() -> None:
     device.select(options.device)
     dtype = torch.float32 if options.fp32 else torch.bfloat16
     if options.case:
-        print(json.dumps(CASES[options.works[0]][options.case](dtype, options.repeats)))
+        widens = options.case != OURS and device.current().product_dtype(dtype) != dtype
+        with WidenedProducts() if widens else contextlib.nullcontext():
+            print(json.dumps(CASES[options.works[0]][options.case](dtype, options.repeats)))
         return
     describe_machine(dtype)
     shared = ["--repeats", str(options.repeats), *(["--fp32"] if options.fp32 else [])]

@@ -129,6 +129,7 @@ def test_mock_data_runs_when_asked_for():
     )
     assert "mock tokens" in run.stdout
     assert (len(run.series("loss")), len(run.series("validation_loss"))) == (2, 1)
+    assert not run.series("test_loss")  # --split gives it no share.
 
 
 def test_json_has_no_nan():

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from mindspeed_llm import __version__, device
-from mindspeed_llm.cli import failure, flags
+from mindspeed_llm.cli import allocator, failure, flags
 from mindspeed_llm.errors import UserError
 
 _COMMANDS = {
@@ -13,6 +13,12 @@ _COMMANDS = {
     "evaluate": "measure loss and perplexity on text",
     "patches": "list each patch to Megatron, and its state",
 }
+
+
+def program(command: str | None = None) -> None:
+    """The start of a process that exists only to run one command."""
+    allocator.restart_without_thread_cache()
+    main(sys.argv[1:] if command is None else [command, *sys.argv[1:]])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

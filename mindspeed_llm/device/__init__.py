@@ -16,6 +16,12 @@ VARIABLE = "MINDSPEED_LLM_DEVICE"
 
 # In the order in which "auto" tries them. Each module has a DEVICE.
 _MODULES = {"cuda": "mindspeed_llm.device.cuda", "cpu": "mindspeed_llm.device.cpu"}
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+
+
+def has_driver() -> bool:
+    """Whether this machine may have an accelerator, judged without importing torch."""
+    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def select(name: str) -> None:

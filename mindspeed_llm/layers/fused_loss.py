@@ -159,24 +159,22 @@ class _Pass:
     def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: Tensor | None) -> Tensor:
         x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
         tokens = len(x)
-        # A rank may hold padding only; its sum is then empty.
-        log_sums = [x.new_full((tokens,), -math.inf, dtype=torch.float32)]
+        # Allocated up front: small tensors that outlive large ones fragment a CPU's heap.
+        peaks, sums = x.new_empty(2, len(self.parts), tokens, 1, dtype=torch.float32)
         target = x.new_zeros(tokens, dtype=torch.float32)
-        kept = []
-        for part in self.parts:
+        for number, part in enumerate(self.parts):
             logits = self._logits(x, part)
             index, inside = _locate(columns, part)
             target = torch.where(inside, logits.gather(1, index).squeeze(1), target)
             slope = 1 - (logits / cap).square_() if cap and grads else None
-            peak = logits.amax(1, keepdim=True)
-            exponentials = logits.sub_(peak).exp_()
-            log_sums.append(exponentials.sum(1).log_() + peak.squeeze(1))
+            exponentials = logits.sub_(torch.amax(logits, 1, keepdim=True, out=peaks[number])).exp_()
+            torch.sum(exponentials, 1, keepdim=True, out=sums[number])
             if store is not None:
-                piece = store[tokens * part.start : tokens * part.stop].view(tokens, -1)
-                kept.append((part, peak, piece.copy_(exponentials if slope is None else exponentials.mul_(slope))))
-        log_sum, target = self._over_ranks(torch.stack(log_sums).logsumexp(0), target)
-        if grads is not None:
-            self._add_gradients(x, chunk, kept, log_sum, target, grads)
+                _piece_of(store, part, tokens).copy_(exponentials if slope is None else exponentials.mul_(slope))
+        # A rank that holds padding only has no parts, and gets -inf.
+        log_sum, target = self._over_ranks(sums.log_().add_(peaks).logsumexp(0).squeeze(1), target)
+        if grads is not None and store is not None:
+            self._add_gradients(x, chunk, store, peaks, log_sum, target, grads)
         return log_sum - target
 
     def _logits(self, x: Tensor, part: slice) -> Tensor:
@@ -201,7 +199,8 @@ class _Pass:
         self,
         x: Tensor,
         chunk: slice,
-        kept: list[tuple[slice, Tensor, Tensor]],
+        store: Tensor,
+        peaks: Tensor,
         log_sum: Tensor,
         target: Tensor,
         grads: _Gradients,
@@ -211,8 +210,9 @@ class _Pass:
         at_label = torch.expm1(target - log_sum) * scale
         if cap := self.head.softcap:
             at_label *= 1 - (target / cap).square()
-        for part, peak, piece in kept:
-            piece.mul_((peak - log_sum[:, None]).exp_().mul_(scale[:, None]))
+        factors = peaks.sub_(log_sum[:, None]).exp_().mul_(scale[:, None])
+        for number, part in enumerate(self.parts):
+            piece = _piece_of(store, part, len(x)).mul_(factors[number])
             index, inside = _locate(self.columns[chunk], part)
             entries = torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index))
             piece.scatter_(1, index, entries)
@@ -222,6 +222,10 @@ class _Pass:
                 self.kernels.add_matmul(grads.weight[part], piece.t(), x)
             if grads.bias is not None:
                 grads.bias[part] += piece.sum(0, dtype=torch.float32)
+
+
+def _piece_of(store: Tensor, part: slice, tokens: int) -> Tensor:
+    return store[tokens * part.start : tokens * part.stop].view(tokens, -1)
 
 
 def _locate(columns: Tensor, part: slice) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.gpt_dataset import GPTDataset
 
 from mindspeed_llm.data.datasets import CorpusDataset, Passes, RecordWindows
@@ -58,6 +59,9 @@ class TrainingData:
                 f"the run needs {sizes[0]} samples, but a blend without weights gives one epoch: {lengths[0]}. "
                 "Put a weight before each path of --data-path."
             )
+        if config.mock:  # Megatron makes all three mock sets, whatever --split says.
+            shares = parse_and_normalize_split(config.split)
+            lengths = [length if share else 0 for length, share in zip(lengths, shares, strict=True)]
         counts = [int(min(length, self._limit or length)) for length in lengths[1:]]
         periods, validation = counts, self._run.validation
         if self._limit is not None:
