@@ -65,8 +65,8 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
 
     pretrain(*flags, *(() if fast else ("--no-fast-path",)), before=spy)
     seen = set((tmp_path / "seen").read_text().split())
-    ours = {"fused=True", "FlashAttention", "FastColumnParallelLinear", "FastRowParallelLinear"}
-    theirs = {"fused=False", "DotProductAttention", "ColumnParallelLinear", "RowParallelLinear"}
+    ours = {"fused=True", "FlashAttention", "SwiGLUMLP", "FastColumnParallelLinear", "FastRowParallelLinear"}
+    theirs = {"fused=False", "DotProductAttention", "MLP", "ColumnParallelLinear", "RowParallelLinear"}
     assert seen & (ours | theirs) == (ours if fast else theirs)
 
 

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 
 class Device(ABC):
@@ -51,10 +53,12 @@ class Device(ABC):
         return torch.mm(a, b, out=out) if out.dtype == dtype else out.copy_(torch.mm(a, b))
 
     def add_matmul(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        """`total += a @ b`, where `total` may be of a wider type."""
+        """`total += a @ b`, where `total` may be of another type."""
         dtype = self.product_dtype(a.dtype)
         if total.dtype == dtype:
             total.addmm_(a.to(dtype), b.to(dtype))
+        elif total.itemsize < dtype.itemsize:
+            total.copy_(total.to(dtype).addmm_(a.to(dtype), b.to(dtype)))
         else:
             total.add_(self.matmul(a, b))
 
@@ -81,7 +85,29 @@ class Device(ABC):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)
 
+    def swiglu(self, gate_and_up: Tensor) -> Tensor:
+        """`silu(gate) * up`, for the two halves of the last dimension."""
+        return _SwiGLU.apply(gate_and_up)
+
     def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """The norm of all of the tensors as one vector, in fp32."""
         norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
         return torch.linalg.vector_norm(torch.stack(norms))
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_and_up)
+        gate, up = gate_and_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (gate_and_up,) = ctx.saved_tensors
+        result = torch.empty_like(gate_and_up)
+        (gate, up), (grad_gate, grad_up) = gate_and_up.chunk(2, -1), result.chunk(2, -1)
+        torch.ops.aten.silu_backward(grad * up, gate, grad_input=grad_gate)
+        torch.mul(F.silu(gate), grad, out=grad_up)
+        return result

@@ -66,6 +66,11 @@ class Cuda(Device):
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         return super().attention(query, key, value, visible=visible, causal=causal, dropout=dropout, scale=scale)
 
+    def swiglu(self, gate_and_up: Tensor) -> Tensor:
+        from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl  # One compiled kernel each way.
+
+        return bias_swiglu_impl(gate_and_up, None)
+
 
 def _aligned(matrix: Tensor) -> Tensor:
     rows, columns = (-size % _FP8_ALIGNMENT for size in matrix.shape)

@@ -63,6 +63,7 @@ class FlashAttention(torch.nn.Module):
             # The kernels align the diagonal with the first key, but cached keys come before the queries.
             visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
             causal = False
+        value = value.contiguous()  # As a view, it would keep the whole QKV projection alive until backward.
         dropout = self.dropout if self.training else 0.0
         # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
         own_stream = dropout > 0 and not self.config.sequence_parallel

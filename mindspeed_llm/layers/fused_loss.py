@@ -134,7 +134,7 @@ class _Pass:
         self.kernels = device.current()
         self.dtype = self.kernels.product_dtype(hidden.dtype)
         # From the padded size, which all ranks share: they meet once per chunk.
-        tokens_that_fit = max(1, head.memory_bytes // (weight.size(0) * self.dtype.itemsize))
+        tokens_that_fit = max(1, head.memory_bytes // (weight.size(0) * hidden.itemsize))
         self.chunks = even_slices(len(hidden), math.ceil(len(hidden) / tokens_that_fit))
         self.longest = math.ceil(len(hidden) / max(1, len(self.chunks)))
         piece_rows = max(1, self.kernels.piece_bytes // (4 * max(self.longest, weight.size(1))))
@@ -151,7 +151,7 @@ class _Pass:
     def run(self, grads: _Gradients | None) -> Tensor:
         losses = self.hidden.new_empty(len(self.hidden), dtype=torch.float32)
         # One allocation serves every chunk; without gradients there is nothing to keep.
-        store = self.hidden.new_empty(self.longest * self.head.real_rows, dtype=self.dtype) if grads else None
+        store = self.hidden.new_empty(self.longest * self.head.real_rows) if grads else None
         for chunk in self.chunks:
             losses[chunk] = self._run_chunk(chunk, grads, store)
         return losses
@@ -212,7 +212,7 @@ class _Pass:
             at_label *= 1 - (target / cap).square()
         factors = peaks.sub_(log_sum[:, None]).exp_().mul_(scale[:, None])
         for number, part in enumerate(self.parts):
-            piece = _piece_of(store, part, len(x)).mul_(factors[number])
+            piece = _piece_of(store, part, len(x)).to(self.dtype).mul_(factors[number])
             index, inside = _locate(self.columns[chunk], part)
             entries = torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index))
             piece.scatter_(1, index, entries)

@@ -66,7 +66,8 @@ class _ParallelLinear(torch.autograd.Function):
         output_dtype: torch.dtype | None,
         slices: int,
     ) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        kept, ctx.rebuild = getattr(x, "made_from", (x, None))
+        ctx.save_for_backward(kept if weight.requires_grad else None, weight)
         ctx.parameter, ctx.input_shape, ctx.input_dtype = weight, x.shape, x.dtype
         ctx.allreduce_dgrad, ctx.sequence_parallel, ctx.group = allreduce_dgrad, sequence_parallel, group
         if sequence_parallel:
@@ -87,6 +88,8 @@ class _ParallelLinear(torch.autograd.Function):
         wants_input, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         kernels = device.current()
         grad_input = grad_weight = gathering = reducing = None
+        if wants_weight and ctx.rebuild:
+            x = ctx.rebuild(x)
         # Each collective starts before the product that hides it.
         if wants_weight and ctx.sequence_parallel:
             x, gathering = _start_gathering(x, ctx.group)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 from argparse import Namespace
 from typing import Any
 
@@ -10,11 +11,13 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.mlp import MLP
 from megatron.training.argument_utils import gpt_config_from_args
 
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.layers.attention import FlashAttention, unsupported_attention_flag
 from mindspeed_llm.layers.linear_no_tp import LinearNoTPWithBiasSlot
+from mindspeed_llm.layers.mlp import SwiGLUMLP, is_plain_swiglu
 from mindspeed_llm.layers.norm import RMSNorm
 from mindspeed_llm.layers.parallel_linear import FastColumnParallelLinear, FastRowParallelLinear
 
@@ -50,6 +53,8 @@ def _fast_layers(config: Any) -> dict[type, type]:
         layers[DotProductAttention] = FlashAttention
     if config.normalization == "RMSNorm" and not config.layernorm_zero_centered_gamma:
         layers[WrappedTorchNorm] = RMSNorm
+    if is_plain_swiglu(config):
+        layers[MLP] = SwiGLUMLP
     return layers
 
 
@@ -65,7 +70,9 @@ def _substituted(node: Any, classes: dict[type, type]) -> Any:
         return [_substituted(item, classes) for item in node]
     if isinstance(node, functools.partial):
         keywords = {name: _substituted(value, classes) for name, value in node.keywords.items()}
-        return functools.partial(node.func, *node.args, **keywords)
+        return functools.partial(_substituted(node.func, classes), *node.args, **keywords)
+    if inspect.ismethod(node) and isinstance(node.__self__, type):
+        return getattr(_substituted(node.__self__, classes), node.__name__)
     if dataclasses.is_dataclass(node):
         node = copy.copy(node)
         for field in dataclasses.fields(node):
