@@ -7,8 +7,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TextIO
 
-from tqdm import tqdm
-
 _json_stream: TextIO | None = None
 
 
@@ -21,6 +19,8 @@ def on_terminal() -> bool:
 
 
 def say(text: str) -> None:
+    from tqdm import tqdm  # Here, so that --help does not wait for it.
+
     if is_speaker():
         tqdm.write(text, file=sys.stdout)
         sys.stdout.flush()

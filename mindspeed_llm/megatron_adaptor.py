@@ -17,7 +17,7 @@ __all__ = ["all_patches", "apply", "is_applied", "undo"]
 # The modules of mindspeed_llm.patches, under the Megatron package that they change.
 _SUBJECTS = {
     "megatron.core": ("embedding", "head", "recompute", "norm", "optimizer", "mla", "datasets", "core_on_device"),
-    "megatron.training": ("arguments", "checkpoint_keys", "training_on_device"),
+    "megatron.training": ("arguments", "checkpoint_keys", "resume", "training_on_device"),
 }
 
 # Megatron imports these on every device, and they import triton unguarded.

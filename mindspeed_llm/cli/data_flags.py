@@ -2,6 +2,8 @@
 
 import math
 import re
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron.core.datasets.blended_megatron_dataset_config import (
@@ -11,14 +13,29 @@ from megatron.core.datasets.blended_megatron_dataset_config import (
 
 from mindspeed_llm import console
 from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.launch import cores
 from mindspeed_llm.data import cache
-from mindspeed_llm.data.corpus import Corpus, CorpusLoader
+from mindspeed_llm.data.corpus import Corpus, Sources
 from mindspeed_llm.data.datasets import tokens_in_share
 from mindspeed_llm.data.encoder import Encoder
+from mindspeed_llm.data.formats import KeyMap, kind_of_records
+from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
+from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
 
 _PER_SPLIT = ("train_data_path", "valid_data_path", "test_data_path")
 _DEFAULT_SPLIT = "99,1,0"
+# Which files to take from a folder that holds several splits.
+_HELD_OUT_FIRST = ("test", "valid")
+_SPLITS_WANTED = {
+    "data_path": ("train", "valid"),
+    "train_data_path": ("train", "valid"),
+    "valid_data_path": ("valid", "test"),
+    "test_data_path": _HELD_OUT_FIRST,
+}
+_MOST_WORKERS = 16
+
+type Share = tuple[float, float]
 
 
 def check_data_is_named(arguments: Arguments, *, trains: bool) -> None:
@@ -34,45 +51,77 @@ def check_data_is_named(arguments: Arguments, *, trains: bool) -> None:
         raise UserError("--split divides --data-path, not --train-data-path. Leave it out.")
 
 
-def load_corpora(arguments: Arguments, encoder: Encoder, *, trains: bool) -> dict[str, Corpus]:
+def find_sources(arguments: Arguments, *, trains: bool) -> list[Sources]:
+    sources = []
+    for name, splits in _SPLITS_WANTED.items():
+        if words := getattr(arguments.args, name):
+            sources.append(Sources.find(arguments.flag(name), words, splits if trains else _HELD_OUT_FIRST))
+    return sources
+
+
+def stage_of(args: Namespace, sources: list[Sources], *, has_json_keys: bool) -> str:
+    """What the data is for, going by each file's first record."""
+    if has_json_keys:
+        return "pretrain"
+    key_map, kinds = KeyMap.parse(args.map_keys or []), set()
+    for place in (place for each in sources for place in each.places):
+        if isinstance(place, str):
+            kinds.add(TokenFile(place).kind or "text")
+        else:
+            kinds |= {kind_of_records(path, key_map) for path in place}
+    if kinds == {"text"}:
+        return "sft" if args.map_keys else "pretrain"
+    return "dpo" if kinds == {"pairs"} else "sft"
+
+
+def load_corpora(arguments: Arguments, sources: list[Sources], encoder: Encoder, *, trains: bool) -> dict[str, Corpus]:
     """Point each data flag at token files, and return them by flag."""
     args = arguments.args
-    arguments.default({"data_cache_path": str(cache.default_folder())})
-    loader = CorpusLoader(
-        encoder=encoder,
-        json_keys=args.json_keys,
-        append_eod=trains,
-        cache_folder=Path(args.data_cache_path),
-        vocab_size=args.vocab_size,
-    )
+    args.data_cache_path = args.data_cache_path or str(cache.default_folder())
+    recipe: cache.Recipe = TextRecipe(encoder, args.json_keys, append_eod=trains)
+    if args.stage != "pretrain":
+        workers = args.workers or min(_MOST_WORKERS, cores())
+        recipe = SampleRecipe(encoder, KeyMap.parse(args.map_keys or []), pairs=args.stage == "dpo", workers=workers)
     corpora = {}
-    for name in ("data_path", *_PER_SPLIT):
-        if words := getattr(args, name):
-            flag = arguments.flag(name)
-            corpora[flag] = corpus = loader.load(flag, words)
-            setattr(args, name, corpus.as_flag_value())
-            if any(file.total < 2 for file in corpus.files):
-                raise UserError(f"{flag}: a corpus needs at least two tokens. Give more text.")
+    for each in sources:
+        corpora[each.flag] = corpus = each.load(recipe, Path(args.data_cache_path), args.vocab_size)
+        setattr(args, each.flag.removeprefix("--").replace("-", "_"), corpus.as_flag_value())
+        if any(file.total < 2 for file in corpus.files):
+            raise UserError(f"{each.flag}: a corpus needs at least two tokens. Give more text.")
+        # Through Megatron's tokenizer it reaches the checkpoint, and from there the exported model.
+        args.chat_template = args.chat_template or corpus.default_template
     return corpora
 
 
-def settle_split(arguments: Arguments, corpus: Corpus | None) -> None:
+def settle_split(arguments: Arguments, has_data: Callable[[Share], bool]) -> list[Share | None]:
     """Megatron would loop for ever on a split without tokens."""
     args = arguments.args
     if args.train_data_path:
         args.split = None
-        return
+        return []
     args.split = args.split or _DEFAULT_SPLIT
     if not re.fullmatch(r"(?=[0.]*[1-9])\d*\.?\d+(\s*[,/]\s*\d*\.?\d+){0,2}", args.split.strip()):
         raise UserError(f"--split {args.split}: give the shares for training, validation and test, as in 90,10,0.")
     shares = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split))
     for name, share in zip(("training", "validation", "test"), shares, strict=True):
-        if corpus is None or share is None or all(tokens_in_share(file, share) > 1 for file in corpus.files):
+        if share is None or has_data(share):
             continue
         if arguments.given("split") or name == "training":
             raise UserError(f"--split {args.split} leaves no data for {name}. Give it a larger share, or 0.")
         console.say("note: the corpus is too small to set 1% aside, so there is no validation. --split changes that.")
         args.split = "100,0,0"
+        return [(0, 1), None, None]
+    return shares
+
+
+def split_text(arguments: Arguments, corpora: dict[str, Corpus]) -> int | None:
+    """Settle the split, and return how many sequences an epoch has. None if the data has no epochs."""
+    files = corpora["--data-path"].files if "--data-path" in corpora else []
+    shares = settle_split(arguments, lambda share: all(tokens_in_share(file, share) > 1 for file in files))
+    corpus, share = corpora.get("--data-path") or corpora.get("--train-data-path"), shares[0] if shares else (0, 1)
+    if corpus is None or share is None or corpus.weights or len(corpus.files) > 1:
+        return None
+    return math.ceil((tokens_in_share(corpus.files[0], share) - 1) / arguments.args.seq_length)
 
 
 def held_out_samples(arguments: Arguments, corpora: dict[str, Corpus]) -> float | None:

@@ -1,33 +1,42 @@
 """Our own flags. Imports nothing heavy, so that `--help` answers at once."""
 
 import argparse
-from typing import NoReturn
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from mindspeed_llm.errors import UserError
 
-_DESCRIPTIONS = {
-    "pretrain": "Train a language model to predict the next token of your text.",
-    "evaluate": "Measure a model's loss and perplexity on your text.",
+COMMANDS = {
+    "pretrain": "train a model to predict the next token of your text",
+    "finetune": "train a model on answers or preferences: in full, with LoRA or with QLoRA",
+    "evaluate": "measure loss and perplexity on text, or on answers",
+    "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
+    "preprocess": "tokenise data ahead of time, and show what would be trained",
+    "patches": "list each patch to Megatron, and its state",
 }
 
-_MEGATRON_FLAGS = {
-    "pretrain": """\
-  --train-iters N              how many steps to train for
+_TRAINING = """\
+  --train-iters N              how many steps to train for, in place of --epochs
   --save DIR, --save-interval N
                                where and how often to save; a checkpoint found there is resumed
   --load DIR [--finetune]      continue from a checkpoint [or start a new run from its weights]
-  --global-batch-size N        sequences per step (default: one micro-batch per data-parallel rank)
-  --lr X                       peak learning rate (default: 5e-5 from trained weights, else 3e-4)
+  --global-batch-size N        sequences per step
+  --lr X                       peak learning rate (the default suits the kind of run, and is printed)
   --split A,B,C                shares for training, validation and test (default: 99,1,0)
   --eval-interval N            steps between validations (default: only at the end)
   --tensorboard-dir DIR
-""",
-    "evaluate": "  --load DIR                   a checkpoint to evaluate\n",
+"""
+_TEMPLATE = "  --chat-template FILE         a Jinja template, in place of the tokenizer's\n"
+_MEGATRON_FLAGS = {
+    "pretrain": _TRAINING,
+    "finetune": _TRAINING + _TEMPLATE,
+    "evaluate": "  --load DIR                   a checkpoint to evaluate\n" + _TEMPLATE,
 }
 
 _EPILOG = """\
 Every Megatron flag keeps its name and meaning. The most used:
-  --data-path PATH...          text or JSON Lines files, or Megatron .bin/.idx prefixes
+  --data-path PATH...          JSON, Parquet, Arrow, CSV or text files, folders, hub names or .bin/.idx prefixes
 {flags}\
   --seq-length N               tokens per sequence (default: 2048, or the model's limit if lower)
   --micro-batch-size N         sequences per forward pass (default: 1)
@@ -37,6 +46,11 @@ Every Megatron flag keeps its name and meaning. The most used:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str | None = None, **options: Any) -> None:
+        if command is not None:
+            options |= {"prog": f"mindspeed-llm {command}", "description": f"{COMMANDS[command]}."}
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
@@ -47,29 +61,63 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def command_parser(command: str) -> Parser:
+def _number(is_allowed: Callable[[float], bool], allowed: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not is_allowed(float(text)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {allowed}")
+        return float(text)
+
+    return number
+
+
+_above_zero = _number(lambda value: 0 < value < math.inf, "a number above 0")
+
+
+def _below(limit: float) -> Callable[[str], float]:
+    return _number(lambda value: 0 <= value < limit, f"at least 0 and below {limit}")
+
+
+def job_parser(command: str) -> Parser:
     parser = Parser(
-        prog=f"mindspeed-llm {command}",
+        command,
         usage="%(prog)s --hf-model MODEL --data-path FILE [flags]",
-        description=_DESCRIPTIONS[command],
         epilog=_EPILOG.format(flags=_MEGATRON_FLAGS[command]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument("--help-megatron", action="store_true", help="list all of Megatron's flags, and exit")
     parser.add_argument("--nproc", type=_positive, metavar="N", help="start N ranks on this machine (default: 1)")
-    add_flags(parser)
+    add_flags(parser, with_samples=command != "pretrain")
     return parser
 
 
-def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> None:
     add = parser.add_argument_group("run").add_argument
     add("--hf-model", metavar="NAME_OR_DIR", help="take the architecture, tokenizer and weights from this model")
     add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
-    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where JSON records keep text (default: text)")
+    add("--epochs", type=_above_zero, metavar="X", help="passes over the data (finetune's default: 1)")
+    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where records keep text (default: text)")
     add("--eval-at-start", action="store_true", help="validate before the first step too")
     add("--eval-samples", type=_positive, default=256, metavar="N", help="sequences per validation (default: 256)")
     add("--no-fast-path", action="store_false", dest="fast_path", help="use Megatron's own layers, for comparison")
+
+    if with_samples:
+        add = parser.add_argument_group("samples").add_argument
+        add("--stage", choices=["sft", "dpo"], help="train on answers (the default), or on preferences")
+        add("--pack", action="store_true", help="fill each sequence with as many samples as fit")
+        _add_sample_flags(add)
+        add("--dpo-beta", type=_above_zero, default=0.1, metavar="X", help="(default: 0.1)")
+        add("--dpo-label-smoothing", type=_below(0.5), default=0.0, metavar="X", help="(default: 0)")
+
+    add = parser.add_argument_group("adapters").add_argument
+    add("--lora-r", type=_positive, metavar="N", help="train LoRA adapters of this rank (--qlora's default: 16)")
+    add("--qlora", action="store_true", help="train adapters on a base whose linears are kept in 4 bits")
+    add("--lora-alpha", type=_above_zero, metavar="X", help="(default: twice the rank)")
+    add("--lora-dropout", type=_below(1), metavar="P", help="(default: 0)")
+    add("--lora-target-modules", nargs="+", metavar="NAME", help="such as linear_qkv or v_proj (default: all-linear)")
+    add("--lora-load", metavar="DIR", help="start from this PEFT adapter, or the adapters of this checkpoint")
+    add("--qlora-double-quant", action="store_true", help="quantise the scales too: 4.1 bits a weight, not 4.5")
+    add("--qlora-save-dequantize", action="store_true", help="put the dequantised base in checkpoints too")
+    _add_base(add)
 
     add = parser.add_argument_group("output").add_argument
     add("--metrics-file", metavar="F", help="append a line of JSON per logged step and per validation")
@@ -89,5 +137,56 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="M",
         help="memory for the logits that exist at one time (default: 256)",
     )
-    add("--qlora-save-dequantize", action="store_true", help="save any 4-bit layer as a dense one")
+
+
+def _add_sample_flags(add: Any) -> None:
+    add("--map-keys", nargs="+", metavar="OURS=YOURS", help="name your records' keys, as in question=Q answer=A")
+    add("--show", type=_positive, metavar="N", help="print N samples, with the trained tokens marked")
+    add("--workers", type=_positive, metavar="N", help="processes that tokenise samples (default: the cores, up to 16)")
+
+
+def _add_base(add: Any) -> None:
+    add("--base", metavar="NAME_OR_DIR", help="where a checkpoint's base model is now, if it has moved")
+
+
+def export_parser() -> Parser:
+    parser = Parser("export")
+    add = parser.add_argument
+    add("--load", required=True, metavar="DIR", help="the --save folder of a run, in any layout")
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("--adapter", action="store_true", help="write a PEFT adapter, not a merged model")
+    add(
+        "--merge-onto",
+        choices=["trained", "original"],
+        help="for QLoRA: the dequantised base that was trained against (the default), or the original one",
+    )
+    add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: as trained)")
+    add("--ckpt-step", type=_positive, metavar="N", help="the iteration (default: the newest)")
+    add("--max-shard-mib", type=_above_zero, default=2048, metavar="M", help="the size of a file (default: 2048)")
+    _add_base(add)
+    add("--verbose", action="store_true", help="show tracebacks")
+    return parser
+
+
+def preprocess_parser() -> Parser:
+    parser = Parser("preprocess")
+    add = parser.add_argument
+    add("--data-path", "--input", nargs="+", required=True, metavar="PATH", help="files, folders or hub names")
+    add("--hf-model", metavar="NAME_OR_DIR", help="use this model's tokenizer")
+    add("--tokenizer-model", metavar="NAME_OR_DIR", help="or this one")
+    add("--stage", choices=["pretrain", "sft", "dpo"], help="what the data is for (default: what its keys suggest)")
+    add("--output-prefix", metavar="P", help="also write P.bin, P.idx and P.manifest.json, for --data-path P")
+    add("--data-cache-path", metavar="DIR", help="the token cache (default: ~/.cache/mindspeed_llm)")
+    add("--json-keys", nargs="+", metavar="KEY", help="where records keep text (default: text)")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's")
+    add("--seq-length", type=_positive, metavar="N", help="count and show samples as training would cut them")
+    _add_sample_flags(add)
+    add("--verbose", action="store_true", help="show tracebacks")
+    return parser
+
+
+def patches_parser() -> Parser:
+    parser = Parser("patches")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda (default: auto)")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON per patch")
     return parser

@@ -1,7 +1,9 @@
-"""`pretrain` and `evaluate`: from the command line to a running job. All checks come before the model is built."""
+"""`pretrain`, `finetune` and `evaluate`: from the command line to a running job. Checks come before the model."""
 
 import logging
+import math
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,22 @@ from megatron.training import arguments as megatron_arguments
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from mindspeed_llm import console, device
-from mindspeed_llm.cli import data_flags, layout, model_flags, refusals, resume
+from mindspeed_llm.cli import adapter_flags, data_flags, job_data, layout, model_flags, refusals, resume, sample_flags
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors
 from mindspeed_llm.cli.summary import print_summary
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.data.corpus import Corpus
-from mindspeed_llm.data.datasets import RecordWindows
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.training.checkpoints import RunRecord
 from mindspeed_llm.training.run import Job
+from mindspeed_llm.training.weights import Weights, reference_to
 
 _DEFAULT_SEQ_LENGTH = 2048
+_DEFAULT_SAMPLES_PER_STEP = 8
 # With the values that switch them off.
 _TRAINING_ONLY: dict[str, Any] = {
     "split": "100,0,0",
@@ -32,6 +36,7 @@ _TRAINING_ONLY: dict[str, Any] = {
     "save": None,
     "train_iters": 0,
     "train_samples": None,
+    "epochs": None,
     "full_validation": False,
     "eod_mask_loss": False,
     "reset_attention_mask": False,
@@ -40,51 +45,68 @@ _TRAINING_ONLY: dict[str, Any] = {
 
 
 def run(command: str, words: list[str]) -> None:
-    trains = command == "pretrain"
+    trains = command != "evaluate"
     arguments = Arguments(words)
     args = arguments.args
     arguments.default({"transformer_impl": "local"})
     refusals.refuse_unsupported(arguments)
     layout.check_counts(arguments)
     data_flags.check_data_is_named(arguments, trains=trains)
+    sources = data_flags.find_sources(arguments, trains=trains)
     if not trains:
         _switch_training_off(arguments)
+        found = data_flags.stage_of(args, sources, has_json_keys=arguments.given("json_keys"))
+        args.stage = args.stage or ("pretrain" if found == "pretrain" else "sft")
 
-    start = resume.choose_start(arguments, trains=trains)
+    loaded = adapter_flags.route_lora_load(arguments)
+    start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains), command)
+    refusals.refuse_for_stage(arguments)
     hf_model = HfModel(args.hf_model) if args.hf_model else None
     if args.use_checkpoint_args and start.checkpoint and not start.record:
         load_args_from_checkpoint(args)
     model_flags.adopt_model(arguments, hf_model, start.checkpoint)
-    _set_defaults(arguments, trains=trains, is_pretrained=bool(hf_model or start.checkpoint))
+    adapter = adapter_flags.settle_adapter(arguments, start, loaded)
+    has_weights = bool(hf_model or start.checkpoint)
+    _set_defaults(arguments, trains=trains, lr=_default_lr(args.stage, has_weights, adapter is not None))
     resume.inherit(arguments, start)
-    _check_flags(arguments, trains=trains, has_weights=bool(hf_model or start.checkpoint))
+    _check_flags(arguments, trains=trains, has_weights=has_weights)
 
+    sample_flags.read_chat_template(args)
     encoder = Encoder(args)
     model_flags.settle_vocabulary(arguments, encoder.vocab_size)
-    corpora = data_flags.load_corpora(arguments, encoder, trains=trains)
-    data_flags.settle_split(arguments, corpora.get("--data-path"))
-    held_out_samples = data_flags.held_out_samples(arguments, corpora)
-    job = _configure(arguments, hf_model, start, corpora)
-
-    if start.continues and start.checkpoint and args.train_iters and start.checkpoint.iteration >= args.train_iters:
-        if not start.is_own_run:
-            raise UserError(
-                f"--load {args.load} is at iteration {start.checkpoint.iteration} already. "
-                "Raise --train-iters, or add --finetune."
-            )
-        console.say(f"{args.save} is at iteration {start.checkpoint.iteration} already. Raise --train-iters to go on.")
+    data = job_data.prepare(arguments, sources, encoder, trains=trains)
+    weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
+    job = _configure(arguments, hf_model, start, weights, data.corpora)
+    if _is_finished(arguments, start):
         return
-    windows = None if trains else _record_windows(corpora["--data-path"], args.seq_length)
     _prepare_outputs(arguments)
     if args.timing_log_level:
         logging.getLogger("megatron.core.timers").setLevel(logging.INFO)
-    print_summary(args, start, corpora, trains=trains)
+    print_summary(args, start, data, adapter, trains=trains)
+    for flag, samples in data.samples.items():
+        sample_flags.show(args.show or 0, data.corpora[flag], samples, encoder)
     with failures_explained(args):
-        if windows is None:
-            job.train(held_out_samples)
-        else:
-            job.evaluate(windows)
+        data.run(job)
     dist.destroy_process_group()
+
+
+def _is_finished(arguments: Arguments, start: resume.Start) -> bool:
+    args = arguments.args
+    if not (start.continues and start.checkpoint and args.train_iters) or start.checkpoint.iteration < args.train_iters:
+        return False
+    state = (
+        f"is at iteration {start.checkpoint.iteration} already. Raise {'--epochs' if args.epochs else '--train-iters'}"
+    )
+    if not start.is_own_run:
+        raise UserError(f"--load {args.load} {state}, or add --finetune.")
+    console.say(f"{args.save} {state} to go on.")
+    return True
+
+
+def _default_lr(stage: str, has_weights: bool, has_adapters: bool) -> float:
+    if stage == "dpo":
+        return 1e-5 if has_adapters else 1e-6
+    return 2e-4 if has_adapters else 5e-5 if has_weights else 3e-4
 
 
 def _switch_training_off(arguments: Arguments) -> None:
@@ -93,16 +115,16 @@ def _switch_training_off(arguments: Arguments) -> None:
     vars(arguments.args).update(_TRAINING_ONLY, skip_train=True, no_load_rng=True)
 
 
-def _set_defaults(arguments: Arguments, *, trains: bool, is_pretrained: bool) -> None:
+def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
     args = arguments.args
     seq_length = min(_DEFAULT_SEQ_LENGTH, args.max_position_embeddings or _DEFAULT_SEQ_LENGTH)
     arguments.default(
         {
             "seq_length": seq_length,
             "micro_batch_size": 1,
-            "lr": 5e-5 if is_pretrained else 3e-4,
+            "lr": lr,
             "log_interval": 1,
-            "num_workers": device.current().data_workers,
+            "num_workers": device.current().data_workers if args.stage == "pretrain" else 0,
             "rerun_mode": "disabled",
             "dist_ckpt_optim_fully_reshardable": True,
             "calculate_per_token_loss": True,
@@ -116,15 +138,20 @@ def _set_defaults(arguments: Arguments, *, trains: bool, is_pretrained: bool) ->
     fills_pipeline = layout.has_virtual_stages(arguments) or not trains
     if not args.step_batch_size_schedule:
         micro_batches = args.pipeline_model_parallel_size if fills_pipeline else 1
-        arguments.default(
-            {"global_batch_size": args.micro_batch_size * layout.data_parallel_size(arguments) * micro_batches}
-        )
+        batch = args.micro_batch_size * layout.data_parallel_size(arguments) * micro_batches
+        if trains and args.stage != "pretrain" and not arguments.given("micro_batch_size"):
+            batch *= math.ceil(_DEFAULT_SAMPLES_PER_STEP / batch)
+        arguments.default({"global_batch_size": batch})
+    if args.num_experts and (args.stage != "pretrain" or not trains):
+        arguments.default({"moe_token_dispatcher_type": "alltoall"})
+        if args.moe_token_dispatcher_type == "allgather":
+            raise UserError("--moe-token-dispatcher-type allgather needs batches of one length. Use alltoall.")
 
 
 def _check_flags(arguments: Arguments, *, trains: bool, has_weights: bool) -> None:
     args = arguments.args
-    if trains and not (args.train_iters or args.train_samples):
-        raise UserError("say how long to train for, with --train-iters N.")
+    if trains and args.stage == "pretrain" and not (args.train_iters or args.train_samples or args.epochs):
+        raise UserError("say how long to train for, with --train-iters N or --epochs N.")
     if not has_weights and not trains:
         raise UserError("there are no weights to evaluate. Give --hf-model or --load.")
     if not has_weights and not args.perform_initialization:
@@ -135,39 +162,35 @@ def _check_flags(arguments: Arguments, *, trains: bool, has_weights: bool) -> No
     layout.check_batch_divides(arguments)
 
 
-def _configure(arguments: Arguments, hf_model: HfModel | None, start: resume.Start, corpora: dict[str, Corpus]) -> Job:
-    args = arguments.args
-    weights = hf_model if start.checkpoint is None else None
-    if weights is not None:
-        weights.tensor_files  # noqa: B018 - checks the files before any rank builds the model
+def _configure(
+    arguments: Arguments, hf_model: HfModel | None, start: resume.Start, weights: Weights, corpora: dict[str, Corpus]
+) -> Job:
+    args, earlier = arguments.args, start.record or RunRecord()
+    if weights.initial is not None:
         args.perform_initialization = False
     # Megatron's own fp8 setting leads into TransformerEngine's code.
     args.linear_fp8_format = None
     if args.transformer_impl == "local":
         args.linear_fp8_format, args.fp8 = args.fp8, None
+    resume.fit_schedule_to_length(arguments, start)
     training = resume.training_of(arguments)
     with refusals_as_errors():
         megatron_arguments.validate_args(args)
-    origin = start.record.origin if start.record else None
+    begins_here = isinstance(weights.initial, HfWeights) or (earlier.origin and start.is_own_run)
+    base = weights.initial if weights.adapter else weights.reference
     record = RunRecord(
         architecture=model_flags.architecture_of(arguments),
         defaults=model_flags.defaults_of(arguments),
         training=training,
         data={flag: corpus.identity() for flag, corpus in corpora.items()},
-        origin=hf_model.digest() if hf_model and (weights or (origin and start.is_own_run)) else origin,
+        origin=hf_model.digest() if hf_model and begins_here else earlier.origin,
+        adapter=asdict(weights.adapter) if weights.adapter else None,
+        base=reference_to(base) if base else None,
+        hf_files=earlier.hf_files or (hf_model.config_files() if hf_model else {}),
     )
     resume.check_same_run(start, record)
     with refusals_as_errors():
         return Job.configure(args, weights, record)
-
-
-def _record_windows(corpus: Corpus, length: int) -> RecordWindows:
-    if corpus.weights is not None:
-        raise UserError("--data-path: evaluate scores every record once, so it takes no weights. Give the paths alone.")
-    windows = RecordWindows(corpus.files, length)
-    if not windows.predicted_tokens:
-        raise UserError("--data-path: no record has a second token to predict. Give longer texts.")
-    return windows
 
 
 def _prepare_outputs(arguments: Arguments) -> None:

@@ -16,6 +16,10 @@ from mindspeed_llm.cli.failure import MARKER
 from mindspeed_llm.errors import UserError
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def launch(words: list[str], ranks: int) -> int:
     """Run the command in that many processes, and return its exit status."""
     here = device.current()
@@ -23,8 +27,7 @@ def launch(words: list[str], ranks: int) -> int:
         raise UserError(
             f"--nproc {ranks}: this machine has {limit} {here.name} device(s). Lower it, or use --device cpu."
         )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // ranks)))
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     logging.disable(logging.ERROR)  # The rank that fails says why; the launcher would bury that.
     with tempfile.TemporaryDirectory(prefix="mindspeed-llm-") as folder:

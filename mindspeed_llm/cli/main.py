@@ -1,18 +1,13 @@
 """The `mindspeed-llm` program."""
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
-from mindspeed_llm import __version__, device
+from mindspeed_llm import __version__, console, device
 from mindspeed_llm.cli import allocator, failure, flags
 from mindspeed_llm.errors import UserError
-
-_COMMANDS = {
-    "pretrain": "train a model on text",
-    "evaluate": "measure loss and perplexity on text",
-    "patches": "list each patch to Megatron, and its state",
-}
 
 
 def program(command: str | None = None) -> None:
@@ -28,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = _command_of(words[:1])
         if command == "patches":
             _list_patches(words[1:])
+        elif command in ("export", "preprocess"):
+            _run_tool(command, words[1:])
         else:
             _run_job(command, words[1:])
 
@@ -40,16 +37,13 @@ def _command_of(words: list[str]) -> str:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in flags.COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser.parse_args(words).command
 
 
 def _list_patches(words: list[str]) -> None:
-    parser = flags.Parser(prog="mindspeed-llm patches", description="List each patch to Megatron, and its state.")
-    parser.add_argument("--device", default="auto", help="auto, cpu or cuda (default: auto)")
-    parser.add_argument("--json", action="store_true", help="print one line of JSON per patch")
-    options = parser.parse_args(words)
+    options = flags.patches_parser().parse_args(words)
     device.select(options.device)
 
     from mindspeed_llm.cli import catalogue, quiet
@@ -58,8 +52,21 @@ def _list_patches(words: list[str]) -> None:
     catalogue.print_states(as_json=options.json)
 
 
+def _run_tool(command: str, words: list[str]) -> None:
+    """One process, and no accelerator. Under torchrun, the other ranks have nothing to do."""
+    options = (flags.export_parser if command == "export" else flags.preprocess_parser)().parse_args(words)
+    if not console.is_speaker():
+        return
+    device.select("cpu")
+
+    from mindspeed_llm.cli import quiet
+
+    with quiet.megatron_quietened(enabled=not options.verbose):
+        importlib.import_module(f"mindspeed_llm.cli.{command}").run(options)
+
+
 def _run_job(command: str, words: list[str]) -> None:
-    options, _ = flags.command_parser(command).parse_known_args(words)
+    options, _ = flags.job_parser(command).parse_known_args(words)
     device.select(options.device)
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
     if options.nproc is not None:
@@ -76,7 +83,6 @@ def _run_job(command: str, words: list[str]) -> None:
             raise UserError("srun started several tasks that know nothing of each other. Have it start torchrun.")
         os.environ.update(RANK="0", WORLD_SIZE="1")
 
-    from mindspeed_llm import console
     from mindspeed_llm.cli import quiet
 
     if options.json:

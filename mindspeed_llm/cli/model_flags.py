@@ -24,7 +24,10 @@ _ARCHITECTURE = (
     "output_logit_softcapping spec"
 )
 # A new run may stretch a checkpoint's context.
-_RETUNABLE = ("rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor")
+_RETUNABLE = (
+    *("rotary_base", "rotary_seq_len_interpolation_factor", "rotary_scaling_factor"),
+    *("use_rope_scaling", "rope_scaling_factor"),
+)
 _MODEL_DEFAULTS = ("max_position_embeddings", "hidden_dropout", "attention_dropout", "init_method_std")
 _TOKENIZER = (
     "tokenizer_type tokenizer_model vocab_file merge_file special_tokens null_tokenizer_* tiktoken_* tokenizer_hf_* "

@@ -37,6 +37,30 @@ _NEEDS_TRANSFORMER_ENGINE = (
 )
 
 
+# By the kind of data, the arguments that only the other kind has a use for.
+_NOT_FOR_TEXT = "pack map_keys show chat_template stage"
+_NOT_FOR_SAMPLES = (
+    "json_keys mock_data eod_mask_loss step_batch_size_schedule decrease_batch_size_if_needed dataloader_type "
+    "tokenizer_hf_no_include_special_tokens"
+)
+
+
+def refuse_for_stage(arguments: Arguments) -> None:
+    args = arguments.args
+    is_text = args.stage == "pretrain"
+    for name in (_NOT_FOR_TEXT if is_text else _NOT_FOR_SAMPLES).split():
+        if arguments.given(name):
+            cure = "Use `finetune`, or leave it out" if is_text else "Leave it out"
+            if name == "json_keys":
+                cure = "Name your keys with --map-keys"
+            raise UserError(f"{arguments.flag(name)} does not apply to {'text' if is_text else 'samples'}. {cure}.")
+    for name in ("dpo_beta", "dpo_label_smoothing"):
+        if arguments.given(name) and args.stage != "dpo":
+            raise UserError(f"{arguments.flag(name)} would be ignored without --stage dpo. Add that, or leave it out.")
+    if sum(map(arguments.given, ("epochs", "train_iters", "train_samples"))) > 1:
+        raise UserError("give only one of --epochs, --train-iters and --train-samples.")
+
+
 def refuse_unsupported(arguments: Arguments) -> None:
     """Checks that need only the command line."""
     args, refused = arguments.args, dict(_REFUSED)
@@ -61,6 +85,8 @@ def refuse_combinations(arguments: Arguments) -> None:
     own_layers = args.transformer_impl == "local"
     if args.position_embedding_type in ("relative", "mrope"):
         raise UserError(f"{arguments.spelt('position_embedding_type')} is not supported. Use rope or learned_absolute.")
+    if arguments.given("rope_scaling_factor") and not args.use_rope_scaling:
+        raise UserError("--rope-scaling-factor would be ignored without --use-rope-scaling. Add that, or leave it out.")
     if args.reset_position_ids and not args.reset_attention_mask and args.position_embedding_type != "learned_absolute":
         raise UserError("--reset-position-ids would be ignored without learned positions. Add --reset-attention-mask.")
     if args.reset_attention_mask and not own_layers:

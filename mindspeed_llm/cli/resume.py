@@ -10,17 +10,26 @@ from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
 
-_DATA_ORDER = ("seed", "seq_length", "split")
+_DATA_ORDER = ("seed", "seq_length", "split", "pack")
 _LENGTH = ("train_iters", "train_samples")
 _SCHEDULE = (
     *("lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_warmup_iters", "lr_warmup_samples"),
     *("lr_warmup_fraction", "weight_decay", "start_weight_decay", "end_weight_decay", "weight_decay_incr_style"),
+    *("lr_warmup_init", "lr_wsd_decay_style", "lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+    *("decoupled_lr", "decoupled_min_lr"),
 )
 # Megatron takes these from the saved optimizer, whatever the flags say.
 _OPTIMIZER = ("optimizer", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
-_INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, "global_batch_size", "clip_grad", "ckpt_format")
+_LOSS = (
+    *("eod_mask_loss", "reset_attention_mask", "reset_position_ids", "dpo_beta", "dpo_label_smoothing"),
+    *("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"),
+    *("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_input_jitter_eps", "moe_token_dispatcher_type"),
+    *("iterations_to_skip", "apply_wd_to_qk_layernorm"),
+)
+_BATCH = ("global_batch_size", "step_batch_size_schedule")
+_INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format")
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
-_STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng")
+_STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng", "stage")
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,7 @@ class Start:
 
 
 def training_of(arguments: Arguments) -> dict[str, Any]:
-    return {name: plain(getattr(arguments.args, name)) for name in (*_INHERITED, *_LENGTH, *_LAYOUT, *_STATE)}
+    return {name: plain(getattr(arguments.args, name)) for name in (*_INHERITED, *_BATCH, *_LENGTH, *_LAYOUT, *_STATE)}
 
 
 def choose_start(arguments: Arguments, *, trains: bool) -> Start:
@@ -44,8 +53,10 @@ def choose_start(arguments: Arguments, *, trains: bool) -> Start:
     if trains and args.save and (own := Checkpoint.find("--save", args.save, args.ckpt_step if same_folder else None)):
         if not same_folder or args.finetune:  # These flags were meant for the checkpoint that the run began with.
             args.no_load_optim = args.no_load_rng = None
-        if not same_folder:
-            args.ckpt_step = None
+        if args.ckpt_step and not (args.load or args.pretrained_checkpoint):
+            raise UserError(f"--ckpt-step chooses among the checkpoints of --load. Add --load {args.save}.")
+        # Always named: Megatron's own choice goes by another file than the one that users read and edit.
+        args.ckpt_step = own.iteration or None
         args.load, args.finetune, args.pretrained_checkpoint = args.save, False, None
         return Start(own, continues=True, is_own_run=True)
     for name in ("load", "pretrained_checkpoint"):
@@ -53,16 +64,41 @@ def choose_start(arguments: Arguments, *, trains: bool) -> Start:
             continue
         if found := Checkpoint.find(arguments.flag(name), folder, args.ckpt_step):
             args.finetune = args.finetune or name == "pretrained_checkpoint"
-            args.load, args.pretrained_checkpoint = folder, None
+            args.load, args.pretrained_checkpoint, args.ckpt_step = folder, None, found.iteration or None
             return Start(found, continues=trains and not args.finetune and found.path.name != "release")
         # A script that loads from where it saves has nothing to load the first time.
         if name != "load" or not (args.pretrained_checkpoint or (trains and same_folder)):
-            raise UserError(f"{arguments.flag(name)} {folder}: {_why_no_checkpoint(Path(folder))}.")
+            raise UserError(f"{arguments.flag(name)} {folder}: {why_no_checkpoint(Path(folder))}.")
     args.load = None
     return Start(None)
 
 
-def _why_no_checkpoint(folder: Path) -> str:
+def settle_stage(arguments: Arguments, start: Start, command: str) -> Start:
+    """Another objective, or new adapters, make a new run of a checkpoint's weights."""
+    args, record = arguments.args, start.record
+    stored = record.training["stage"] if record else "pretrain"
+    if command == "pretrain":
+        args.stage = "pretrain"
+    elif command == "finetune":
+        args.stage = args.stage or ("dpo" if start.is_own_run and stored == "dpo" else "sft")
+    adds_adapters = (args.lora_r or args.qlora or args.lora_load) and not (record and record.adapter)
+    if not start.continues or (args.stage == stored and not adds_adapters):
+        return start
+    if start.is_own_run:
+        difference = "it has no adapters" if adds_adapters else f"its stage was {stored}"
+        raise UserError(_another_run(args.save, difference))
+    args.finetune = True
+    return Start(start.checkpoint)
+
+
+def _another_run(folder: str | Path, difference: str) -> str:
+    return (
+        f"--save {folder} holds another run: {difference}. Use another --save; "
+        f"--load {folder} --finetune starts the new run from these weights."
+    )
+
+
+def why_no_checkpoint(folder: Path) -> str:
     if (folder / "config.json").is_file():
         return "this is a Hugging Face model. Give it to --hf-model"
     if (folder.parent / TRACKER).is_file() and folder.name.startswith("iter_"):
@@ -86,14 +122,10 @@ def inherit(arguments: Arguments, start: Start) -> None:
                 )
     if not start.continues:
         return
-    arguments.default(
-        {
-            name: stored[name]
-            for name in _INHERITED
-            if not (name == "global_batch_size" and args.step_batch_size_schedule)
-        }
-    )
-    if not any(map(arguments.given, _LENGTH)):
+    arguments.default({name: stored[name] for name in _INHERITED})
+    if not any(map(arguments.given, _BATCH)):
+        arguments.default({name: stored[name] for name in _BATCH})
+    if not any(map(arguments.given, (*_LENGTH, "epochs"))):
         arguments.default({name: stored[name] for name in _LENGTH})
     args.no_load_rng = args.no_load_rng or stored["no_save_rng"]
     if stored["no_save_optim"] and not args.no_load_optim:
@@ -113,6 +145,11 @@ def _fit_optimizer(arguments: Arguments, stored: dict[str, Any], where: str) -> 
                 f"{arguments.flag(name)} is {getattr(args, name)}, but was {stored[name]} for {where}, whose optimizer "
                 "state depends on it. Use the same, or start a new run with --load, --finetune and another --save."
             )
+    if (args.expert_model_parallel_size > 1) != (stored["expert_model_parallel_size"] > 1):
+        raise UserError(
+            f"{where} was saved with --expert-model-parallel-size {stored['expert_model_parallel_size']}, and its "
+            "optimizer state cannot move between 1 and more than 1. Use the same, or add --no-load-optim."
+        )
     sharded = stored["use_distributed_optimizer"]
     if args.use_distributed_optimizer != sharded:
         console.say(
@@ -129,7 +166,14 @@ def _fit_optimizer(arguments: Arguments, stored: dict[str, Any], where: str) -> 
                 f"{arguments.spelt(name)} differs from the {stored[name]} of {where}. Use the same, or add "
                 "--override-opt-param-scheduler to change the schedule."
             )
-    if any(getattr(args, name) != stored[name] for name in (*_LENGTH, "global_batch_size")):
+
+
+def fit_schedule_to_length(arguments: Arguments, start: Start) -> None:
+    args = arguments.args
+    is_decided = args.no_load_optim or args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler
+    if not start.continues or start.record is None or is_decided:
+        return
+    if any(getattr(args, name) != start.record.training[name] for name in (*_LENGTH, "global_batch_size")):
         console.say("note: the run's length has changed, so the learning rate follows a schedule of the new length.")
         args.override_opt_param_scheduler = True
 
@@ -138,22 +182,22 @@ def check_same_run(start: Start, new: RunRecord) -> None:
     """Refuse to add to the checkpoints of another run, and say what a continued one will do differently."""
     if not start.continues or start.checkpoint is None or (old := start.record) is None:
         return
+    is_in_epochs = new.training["stage"] != "pretrain"  # Where an epoch ends depends on the batch size.
     differences = [
         f"its {flag} held other tokens" for flag in old.data | new.data if old.data.get(flag) != new.data.get(flag)
     ]
     differences += [
         f"its --{name.replace('_', '-')} was {old.training[name]}"
-        for name in _DATA_ORDER
+        for name in (*_DATA_ORDER, *(["global_batch_size"] if is_in_epochs else []))
         if _comparable(old.training[name]) != _comparable(new.training[name])
     ]
     if start.is_own_run and new.origin != old.origin:
         differences.insert(0, "it began with another --hf-model")
     folder = start.checkpoint.folder
     if differences and start.is_own_run:
-        raise UserError(
-            f"--save {folder} holds another run: {differences[0]}. Use another --save; "
-            f"--load {folder} --finetune starts the new run from these weights."
-        )
+        raise UserError(_another_run(folder, differences[0]))
+    if differences and is_in_epochs:
+        raise UserError(f"--load {folder} cannot be continued: {differences[0]}. Add --finetune to start a new run.")
     if differences:
         console.say(
             f"note: continuing at the sample number of {folder}, though {differences[0]}. --finetune starts at 0."

@@ -2,17 +2,23 @@
 
 from argparse import Namespace
 
+from megatron.core.datasets.utils import Split
+
 from mindspeed_llm import console, device
+from mindspeed_llm.cli.job_data import Data
 from mindspeed_llm.cli.resume import Start
 from mindspeed_llm.data.corpus import Corpus
+from mindspeed_llm.data.samples import Samples
 from mindspeed_llm.layers.attention import unsupported_attention_flag
+from mindspeed_llm.peft.settings import AdapterSettings
 
 
-def print_summary(args: Namespace, start: Start, corpora: dict[str, Corpus], *, trains: bool) -> None:
+def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSettings | None, *, trains: bool) -> None:
     rows = [
         ("model", f"{args.num_layers} layers, width {args.hidden_size}, vocabulary {args.vocab_size:,}"),
         ("weights", _weights(args, start)),
-        *(("data", _data(corpus)) for corpus in corpora.values()),
+        *([("adapters", _adapters(adapter))] if adapter else []),
+        *(("data", describe_data(corpus, data.samples.get(flag))) for flag, corpus in data.corpora.items()),
         *([("data", "mock tokens")] if args.mock_data else []),
         ("layout", _layout(args)),
         ("compute", _compute(args)),
@@ -20,6 +26,9 @@ def print_summary(args: Namespace, start: Start, corpora: dict[str, Corpus], *, 
     if trains:
         length = f"{args.train_iters:,} steps" if args.train_iters else f"{args.train_samples:,} samples in steps"
         batch = f"{args.global_batch_size} x {args.seq_length} tokens"
+        if data.rows:
+            unit = f"packed rows of {args.seq_length} tokens" if args.pack else _unit(args.stage == "dpo")
+            batch = f"{args.global_batch_size} {unit}, out of {len(data.rows[Split.train]):,}"
         rows.append(("training", f"{length} of {batch}, learning rate {args.lr:g}, {args.lr_decay_style} schedule"))
         rows.append(("saving", f"to {args.save}" if args.save else "nothing; --save DIR would keep the result"))
     console.say("\n".join(f"{label:9}{text}" for label, text in rows))
@@ -34,10 +43,34 @@ def _weights(args: Namespace, start: Start) -> str:
     return f"from {args.hf_model}" + (", with a new embedding layernorm" if args.embed_layernorm else "")
 
 
-def _data(corpus: Corpus) -> str:
+def _adapters(adapter: AdapterSettings) -> str:
+    text = f"rank {adapter.rank}, alpha {adapter.alpha:g}, dropout {adapter.dropout:g}, on {' '.join(adapter.targets)}"
+    return text + (", over a 4-bit base" if adapter.quantization else "")
+
+
+def _unit(pairs: bool) -> str:
+    return "pairs" if pairs else "samples"
+
+
+def describe_data(corpus: Corpus, samples: Samples | None) -> str:
     names = corpus.names if len(corpus.names) <= 3 else [*corpus.names[:2], f"{len(corpus.names) - 2} more"]
-    skipped = f", {corpus.empty_records:,} empty record(s) skipped" if corpus.empty_records else ""
-    return f"{', '.join(names)}: {corpus.tokens:,} tokens{skipped}"
+    parts = [f"{corpus.tokens:,} tokens"]
+    if samples is not None:
+        formats = sorted({keys for manifest in corpus.manifests for keys in manifest.formats})
+        pairs = samples.spans.shape[1] == 2
+        parts = [f"{len(samples):,} {_unit(pairs)} read as {' and '.join(formats)}"]
+        parts.append(f"{samples.trained_tokens():,} trained tokens")
+        if "chosen/rejected" in formats and not pairs:
+            parts.append("only the chosen replies without --stage dpo")
+        if corpus.default_template:
+            parts.append("in the default chat template (### User: ... ### Assistant:), as the tokenizer has none")
+        if samples.truncated:
+            parts.append(f"{samples.truncated:,} truncated at --seq-length")
+        if samples.skipped:
+            parts.append(f"{samples.skipped:,} skipped because the answer begins past --seq-length")
+    if empty := sum(manifest.empty_records for manifest in corpus.manifests):
+        parts.append(f"{empty:,} {'empty record(s)' if samples is None else 'record(s) without an answer'} skipped")
+    return f"{', '.join(names)}: {', '.join(parts)}"
 
 
 def _layout(args: Namespace) -> str:

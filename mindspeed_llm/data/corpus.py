@@ -1,16 +1,24 @@
 """Turning the paths that a user gives into tokenised corpora."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mindspeed_llm.data import cache
-from mindspeed_llm.data.encoder import Encoder
+from mindspeed_llm.data.files import files_in, hub_files
+from mindspeed_llm.data.manifest import Manifest
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
+
+_CONTENTS = {
+    "text": ("text", "`pretrain`"),
+    "samples": ("samples without rejected replies", "`finetune`"),
+    "pairs": ("preference pairs", "`finetune --stage dpo`"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,6 @@ class Corpus:
     names: list[str]
     files: list[TokenFile]
     weights: list[float] | None
-    empty_records: int
 
     def as_flag_value(self) -> list[str]:
         if self.weights is None:
@@ -36,42 +43,59 @@ class Corpus:
     def tokens(self) -> int:
         return sum(file.total for file in self.files)
 
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [file.manifest for file in self.files if file.manifest]
 
-@dataclass(frozen=True, kw_only=True)
-class CorpusLoader:
-    encoder: Encoder
-    json_keys: Sequence[str]
-    append_eod: bool
-    cache_folder: Path
-    vocab_size: int
+    @property
+    def default_template(self) -> str | None:
+        return next((each.default_template for each in self.manifests if each.default_template), None)
 
-    def load(self, flag: str, words: Sequence[str]) -> Corpus:
+
+@dataclass(frozen=True)
+class Sources:
+    """What one data flag names. Each place is the prefix of a `.bin`/`.idx` pair, or a list of raw files."""
+
+    flag: str
+    names: list[str]
+    places: list[str | list[Path]]
+    weights: list[float] | None
+
+    @classmethod
+    def find(cls, flag: str, words: Sequence[str], splits: Sequence[str]) -> Self:
         """`words` are paths, or weights and paths in turn. Raw files without weights are joined in order."""
         names, weights = split_weights(flag, words)
-        found = [_locate(flag, name) for name in names]
-        raw = [place for place in found if isinstance(place, Path)]
-        groups: list[Any] = (
-            [raw]
-            if weights is None and raw == found
-            else [[place] if isinstance(place, Path) else place for place in found]
-        )
-        files, empty_records = [], 0
-        for group in groups:
-            prefix, empty = (group, 0) if isinstance(group, str) else self._tokenise(flag, group)
-            files.append(TokenFile(prefix))
-            empty_records += empty
-        return Corpus(names, files, weights, empty_records)
+        places = [_locate(flag, name, splits) for name in names]
+        raw = [place for place in places if isinstance(place, list)]
+        for path in itertools.chain(*raw):
+            _check_readable(flag, path)
+        if weights is None and raw == places:
+            places = [list(itertools.chain(*raw))]
+        return cls(flag, names, places, weights)
 
-    def _tokenise(self, flag: str, paths: list[Path]) -> tuple[str, int]:
-        prefix, manifest = cache.tokenise(
-            paths, self.encoder, json_keys=self.json_keys, append_eod=self.append_eod, folder=self.cache_folder
-        )
-        if manifest.largest_id >= self.vocab_size:
+    def load(self, recipe: cache.Recipe, cache_folder: Path, vocab_size: int) -> Corpus:
+        files = [
+            TokenFile(place if isinstance(place, str) else cache.tokenise(place, recipe, cache_folder))
+            for place in self.places
+        ]
+        for file in files:
+            self._check(file, recipe, vocab_size)
+        return Corpus(self.names, files, self.weights)
+
+    def _check(self, file: TokenFile, recipe: cache.Recipe, vocab_size: int) -> None:
+        if (file.kind or "text") != recipe.kind:
+            holds, cure = _CONTENTS[file.kind or "text"]
+            raise UserError(f"{self.flag}: {file.prefix} holds tokenised {holds}. Use {cure}, or give the raw files.")
+        if file.manifest is None:
+            return
+        digests = {file.manifest.vocabulary, recipe.encoder.vocabulary_digest}
+        if len(digests - {None}) > 1:
+            raise UserError(f"{self.flag}: {file.prefix} was made with another tokenizer. Preprocess it again.")
+        if file.manifest.largest_id >= vocab_size:
             raise UserError(
-                f"{flag}: the tokenizer gives the id {manifest.largest_id}, but the model's vocabulary has "
-                f"{self.vocab_size} entries. Use the model's own tokenizer."
+                f"{self.flag}: the tokenizer gives the id {file.manifest.largest_id}, but the model's vocabulary has "
+                f"{vocab_size} entries. Use the model's own tokenizer."
             )
-        return prefix, manifest.empty_records
 
 
 def split_weights(flag: str, words: Sequence[str]) -> tuple[list[str], list[float] | None]:
@@ -91,22 +115,26 @@ def _weight(word: str) -> float | None:
         return None
 
 
-def _locate(flag: str, name: str) -> str | Path:
-    """The prefix of a `.bin`/`.idx` pair, or the path of a raw file."""
+def _locate(flag: str, name: str, splits: Sequence[str]) -> str | list[Path]:
     name = os.path.expanduser(name)
     prefix = name[:-4] if name.endswith((".bin", ".idx")) else name
     pair = [prefix + suffix for suffix in (".bin", ".idx")]
     present = [path for path in pair if os.path.isfile(path)]
-    is_raw = prefix == name and os.path.isfile(name) and present != pair
-    for path in [name] if is_raw else present:
-        if not os.access(path, os.R_OK):
-            raise UserError(f"{flag}: {path} cannot be read. Check its permissions.")
-    if is_raw:
-        return Path(name)
     if present == pair:
+        for path in pair:
+            _check_readable(flag, path)
         return prefix
+    if prefix == name and os.path.isfile(name):
+        return [Path(name)]
     if present:
         raise UserError(f"{flag}: {present[0]} is there, but its partner is missing. Keep the .bin and .idx together.")
     if os.path.isdir(name):
-        raise UserError(f"{flag}: {name} is a folder. Name the files in it, as in {os.path.join(name, '*.jsonl')}.")
+        return files_in(Path(name), name, splits)
+    if fetched := hub_files(name, splits):
+        return fetched
     raise UserError(f"{flag}: there is no file {name}, and no {name}.bin with {name}.idx. Check the path.")
+
+
+def _check_readable(flag: str, path: str | Path) -> None:
+    if not os.access(path, os.R_OK):
+        raise UserError(f"{flag}: {path} cannot be read. Check its permissions.")

@@ -9,7 +9,6 @@ from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.datasets.utils import Split
 from torch import Tensor
 
-from mindspeed_llm.data.cache import is_cached_text
 from mindspeed_llm.data.tokens import TokenFile
 
 type Sample = dict[str, Tensor]
@@ -22,14 +21,36 @@ _PADDING = -1
 
 def tokens_in_share(file: TokenFile, share: tuple[float, float]) -> int:
     """How many tokens a part of `--split` gets. Raw text is cut by tokens, and `.bin` files by Megatron's rule."""
-    if is_cached_text(file.prefix):
-        return len(_share_of(file.total, share))
-    sequences = _share_of(len(file.sequence_lengths), share)
+    if file.kind == "text":
+        return len(share_of(file.total, share))
+    sequences = share_of(len(file.sequence_lengths), share)
     return int(file.sequence_lengths[sequences.start : sequences.stop].sum(dtype=np.int64))
 
 
-def _share_of(count: int, share: tuple[float, float]) -> range:
+def share_of(count: int, share: tuple[float, float]) -> range:
     return range(round(share[0] * count), round(share[1] * count))
+
+
+def consecutive_windows(starts: np.ndarray, stops: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut spans of tokens into ones that predict at most `length`. Neighbours share one token."""
+    counts = -(-np.maximum(stops - starts - 1, 0) // length)
+    span = np.repeat(np.arange(len(counts)), counts)
+    window_starts = starts[span] + (np.arange(len(span)) - (counts.cumsum() - counts)[span]) * length
+    return window_starts, np.minimum(window_starts + length + 1, stops[span])
+
+
+class EpochOrder:
+    """A shuffle for each epoch that depends on nothing but the seed."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed = count, seed
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def at(self, epoch: int, position: int) -> int:
+        if epoch != self._epoch:
+            # RandomState, because NumPy promises that its stream will never change.
+            self._epoch, self._order = epoch, np.random.RandomState([self._seed, epoch]).permutation(self._count)
+        return int(self._order[position])
 
 
 class TextWindows:
@@ -43,16 +64,12 @@ class TextWindows:
     """
 
     def __init__(self, file: TokenFile, span: range, length: int, seed: int, *, overlap_last: bool) -> None:
-        self._file, self._span, self._length, self._seed, self._overlap_last = file, span, length, seed, overlap_last
+        self._file, self._span, self._length, self._overlap_last = file, span, length, overlap_last
         self.per_epoch = max(1, math.ceil((len(span) - 1) / length))
-        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+        self._order = EpochOrder(self.per_epoch, seed)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        epoch, position = divmod(int(index), self.per_epoch)
-        if epoch != self._epoch:
-            # RandomState, because NumPy promises that its stream will never change.
-            self._epoch, self._order = epoch, np.random.RandomState([self._seed, epoch]).permutation(self.per_epoch)
-        start = self._span.start + int(self._order[position]) * self._length
+        start = self._span.start + self._order.at(*divmod(int(index), self.per_epoch)) * self._length
         if self._overlap_last:
             start = max(self._span.start, min(start, self._span.stop - self._length - 1))
         text = self._file.tokens[start : min(start + self._length + 1, self._span.stop)].astype(np.int64)
@@ -66,8 +83,8 @@ class CorpusDataset(GPTDataset):
 
     def __init__(self, dataset: Any, prefix: str, indices: Any, samples: int | None, split: Split, config: Any) -> None:
         file, self._text = TokenFile(prefix), None
-        if is_cached_text(prefix):
-            span = _share_of(file.total, config.split_matrix[split.value] if config.blend else (0, 1))
+        if file.kind == "text":
+            span = share_of(file.total, config.split_matrix[split.value] if config.blend else (0, 1))
             self._text = TextWindows(
                 file, span, config.sequence_length, config.random_seed, overlap_last=split == Split.train
             )
@@ -102,11 +119,8 @@ class RecordWindows:
 
     def _windows_of(self, number: int, file: TokenFile) -> np.ndarray:
         offsets = file.record_offsets()
-        counts = -(-np.maximum(np.diff(offsets) - 1, 0) // self._length)
-        record = np.repeat(np.arange(len(counts)), counts)
-        starts = offsets[record] + (np.arange(len(record)) - (counts.cumsum() - counts)[record]) * self._length
-        sizes = np.minimum(self._length, offsets[record + 1] - 1 - starts)
-        return np.stack([np.full_like(starts, number), starts, sizes], axis=1)
+        starts, stops = consecutive_windows(offsets[:-1], offsets[1:], self._length)
+        return np.stack([np.full_like(starts, number), starts, stops - starts - 1], axis=1)
 
     def __len__(self) -> int:
         return len(self._windows)

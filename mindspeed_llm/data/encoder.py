@@ -1,6 +1,8 @@
 """Megatron's tokenizers, in batches and with an identity for the cache."""
 
+import functools
 import hashlib
+import json
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,28 +28,39 @@ class Encoder:
         self._files = [args.tokenizer_model, args.vocab_file, args.merge_file]
         # Megatron's wrapper encodes one text at a time; the tokenizer inside it uses every core.
         is_hugging_face = args.tokenizer_type == "HuggingFaceTokenizer" and not args.use_gigatoken
-        self._batched: Any = self._tokenizer._tokenizer.tokenizer if is_hugging_face else None
+        self.hugging_face: Any = self._tokenizer._tokenizer.tokenizer if is_hugging_face else None
         self._adds_special_tokens = not args.tokenizer_hf_no_include_special_tokens
         self.vocab_size: int = self._tokenizer.vocab_size
         self.eod: int | None = self._tokenizer.eod
 
+    @functools.cached_property
+    def vocabulary_digest(self) -> str | None:
+        if self.hugging_face is None:
+            return None
+        return hashlib.sha256(json.dumps(sorted(self.hugging_face.get_vocab().items())).encode()).hexdigest()[:32]
+
     def identity(self) -> Any:
         """Changes whenever the tokens could."""
-        backend = getattr(self._batched, "backend_tokenizer", None)
+        backend = getattr(self.hugging_face, "backend_tokenizer", None)
         if backend is not None:
-            return [hashlib.sha256(backend.to_str().encode()).hexdigest(), self._marks()]
+            return [hashlib.sha256(backend.to_str().encode()).hexdigest(), self.marks]
         paths = [Path(name) for name in self._files if name]
         files = [file for path in paths for file in (sorted(path.glob("*token*")) if path.is_dir() else [path])]
         return [self._tokenizer.unique_identifiers, [full_digest(file) for file in files if file.is_file()]]
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        if self._batched is None:
+        if self.hugging_face is None:
             return [self._encode_one(piece.text) for piece in pieces]
-        before, after = self._marks()
+        before, after = self.marks
         return [
             (before if piece.starts_record else []) + ids + (after if piece.ends_record else [])
             for piece, ids in zip(pieces, self._plain([piece.text for piece in pieces]), strict=True)
         ]
+
+    def decode(self, ids: list[int]) -> str:
+        if self.hugging_face is None:
+            return self._tokenizer.detokenize(ids)
+        return self.hugging_face.decode(ids, clean_up_tokenization_spaces=False)
 
     def _encode_one(self, text: str) -> list[int]:
         try:
@@ -59,11 +72,12 @@ class Encoder:
             ) from error
 
     def _plain(self, texts: list[str]) -> list[list[int]]:
-        return self._batched(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+        return self.hugging_face(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
 
-    def _marks(self) -> tuple[list[int], list[int]]:
+    @functools.cached_property
+    def marks(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
         (plain,) = self._plain(["a"])
-        marked = self._batched("a", add_special_tokens=self._adds_special_tokens).input_ids
+        marked = self.hugging_face("a", add_special_tokens=self._adds_special_tokens).input_ids
         start = max(index for index in range(len(marked) + 1) if marked[index : index + len(plain)] == plain)
         return marked[:start], marked[start + len(plain) :]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from mindspeed_llm.data.manifest import Manifest
 from mindspeed_llm.digests import sampled_digest
 from mindspeed_llm.errors import UserError
 
@@ -14,6 +15,8 @@ from mindspeed_llm.errors import UserError
 class TokenFile:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
+        self.manifest = Manifest.find(prefix)
+        self.kind = self.manifest and self.manifest.kind  # None if Megatron's tools wrote it.
         self._paths = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin")]
         size = self._paths[1].stat().st_size
         if size == 0:
@@ -37,10 +40,27 @@ class TokenFile:
         """All of the records, end to end."""
         return np.memmap(self._paths[1], self._dtype, mode="r")
 
+    @functools.cached_property
+    def _offsets(self) -> np.ndarray:
+        return np.concatenate([[0], self.sequence_lengths.cumsum(dtype=np.int64)])
+
     def record_offsets(self) -> np.ndarray:
         """Where each record starts in `tokens`, and then where the last one ends."""
-        offsets = np.concatenate([[0], self.sequence_lengths.cumsum(dtype=np.int64)])
-        return offsets[self._dataset.document_indices]
+        return self._offsets[self._dataset.document_indices]
+
+    def first_sequence_lengths(self) -> np.ndarray:
+        return self.sequence_lengths[self._dataset.document_indices[:-1]]
+
+    def is_trained(self, start: int, stop: int) -> np.ndarray:
+        """In a file of samples, every second sequence is trained."""
+        return np.searchsorted(self._offsets, np.arange(start, stop), "right") % 2 == 0
+
+    def trained_before(self, positions: np.ndarray) -> np.ndarray:
+        trained = self.sequence_lengths * (np.arange(len(self.sequence_lengths)) % 2)
+        sequence = np.searchsorted(self._offsets, positions, "right") - 1
+        return np.concatenate([[0], trained.cumsum()])[sequence] + (positions - self._offsets[sequence]) * (
+            sequence % 2
+        )
 
     def digest(self) -> str:
         return sampled_digest(self._paths)

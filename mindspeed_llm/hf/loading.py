@@ -1,66 +1,48 @@
-"""Copying a Hugging Face model into Megatron's pipeline stages, each rank reading only its own slices."""
-
-import re
-from typing import Any
+"""Reading a Hugging Face model's tensors as parts of Megatron's parameters."""
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
-from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.hf.sharding import row_runs, shard_ranges
-from mindspeed_llm.models.family import Weight
-
-# --embed-layernorm may be added to a model that was trained without it.
-_STARTS_FRESH = "embedding.word_embeddings.norm."
-# TransformerEngine keeps a layer's norms inside the linears that follow them.
-_FUSED_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
+from mindspeed_llm.hf.sharding import row_runs
+from mindspeed_llm.layers.placement import Region
 
 
-@torch.no_grad()
-def load_weights(model: HfModel, stages: list[Any]) -> list[Any]:
-    """A hook to run before Megatron wraps the stages, so that the optimizer's master weights start from these."""
-    for stage in stages:
-        for local_name, parameter in stage.named_parameters():
-            name = _global_name(stage, local_name)
-            if name in model.weights:
-                _fill(parameter, model.weights[name], model, stage.tp_group)
-            elif not name.startswith(_STARTS_FRESH):
-                raise UserError(f"--hf-model {model.name} has no weights for {name}. Leave out the flag that adds it.")
-    return stages
+class HfWeights:
+    kind = "hugging-face"
 
+    def __init__(self, model: HfModel) -> None:
+        self.model, self.label, self.location = model, f"--hf-model {model.name}", model.location
+        self._files = model.tensor_files  # Checks them before any rank builds the model.
 
-def _global_name(stage: Any, name: str) -> str:
-    for fused, separate in _FUSED_NORMS.items():
-        name = name.replace(fused, separate)
-    # Each stage numbers its layers from 0.
-    return re.sub(
-        r"(?<=^decoder\.layers\.)\d+", lambda index: str(stage.decoder.layers[int(index[0])].layer_number - 1), name
-    )
+    def digest(self) -> str:
+        return self.model.digest()
 
+    def has(self, name: str) -> bool:
+        return name in self.model.weights
 
-def _fill(parameter: Any, weight: Weight, model: HfModel, group: Any) -> None:
-    axis = parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None
-    rows, columns = [range(len(parameter))], slice(None)
-    if axis == 0:
-        rows = shard_ranges(len(parameter) * group.size(), group.rank(), group.size(), parameter.partition_stride)
-    elif axis == 1:
-        columns = slice(group.rank() * parameter.size(1), (group.rank() + 1) * parameter.size(1))
-    source_rows = [shape[0] for shape in weight.shapes(model.architecture)]
-    runs = row_runs(source_rows, model.architecture["num_query_groups"] if weight.grouped else 1, rows)
-    parameter.zero_()  # Padded vocabulary rows are in no run.
-    for index, source in enumerate(weight.sources):
-        # Opened for each tensor, so that mapped pages do not pile up in the process's memory.
-        with safe_open(model.tensor_files[source], "pt") as file:
-            stored = file.get_slice(source)
-            for run in (run for run in runs if run.source == index):
-                part = stored[run.start : run.stop, columns] if axis == 1 else stored[run.start : run.stop]
-                parameter[run.offset : run.offset + len(part)] = part
-    if not parameter.isfinite().all():
-        raise UserError(
-            f"--hf-model {model.name}: {' or '.join(weight.sources)} holds NaN or infinity as {parameter.dtype}. "
-            "Fetch the model again, or use --bf16 in place of --fp16."
-        )
+    def describe(self, name: str) -> str:
+        return " or ".join(self.model.weights[name].sources)
+
+    def read(self, name: str, region: Region) -> Tensor:
+        """Touches only the region's own slices of the files."""
+        weight, architecture = self.model.weights[name], self.model.architecture
+        source_rows = [shape[0] for shape in weight.shapes(architecture)]
+        runs = row_runs(source_rows, weight.groups(architecture), region.rows)
+        columns = () if region.columns is None else (region.columns,)
+        result: Tensor | None = None
+        for index, source in enumerate(weight.sources):
+            # Opened for each tensor, so that mapped pages do not pile up in the process's memory.
+            with safe_open(self._files[source], "pt") as file:
+                stored = file.get_slice(source)
+                sample = stored[slice(0, 1), *columns]
+                if result is None:  # Padded vocabulary rows are in no run, and stay zero.
+                    result = sample.new_zeros(sum(map(len, region.rows)), *sample.shape[1:])
+                result = result.to(torch.promote_types(result.dtype, sample.dtype))
+                for run in (run for run in runs if run.source == index):
+                    result[run.offset : run.offset + run.stop - run.start] = stored[
+                        slice(run.start, run.stop), *columns
+                    ]
+        assert result is not None
+        return result

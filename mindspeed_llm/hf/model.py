@@ -1,5 +1,6 @@
 """A Hugging Face model on disk or on the hub: its config, and a check of its tensors."""
 
+import copy
 import functools
 import json
 import re
@@ -21,12 +22,24 @@ _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
+def filled_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """Through transformers, which fills in what old files leave out."""
+    return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(copy.deepcopy(stored)).to_dict()
+
+
+def token_ids(tokenizer_folder: Path) -> dict[str, int | None]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
+    return {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
+
+
 class HfModel:
     """Opening one fetches only its small files, so that an unsupported model is refused before any large download."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = self._fetch(_SMALL_FILES)
+        if (self.folder / "adapter_config.json").is_file() and not (self.folder / "config.json").is_file():
+            raise self._error("it is an adapter. Give it to --lora-load")
         stored = self._read_json("config.json")
         model_type = stored.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -37,16 +50,24 @@ class HfModel:
             raise self._error("its weights are quantised. Use the 16-bit or 32-bit release of the model")
         self.family = FAMILIES[model_type]
         try:
-            # Through transformers, which fills in what old files leave out.
-            config = transformers.CONFIG_MAPPING[model_type].from_dict(stored).to_dict()
+            config = filled_config(stored)
             self.architecture = self.family.architecture(config)
         except UnsupportedField as error:
             raise self._error(f"in config.json, {error}. Choose another model") from error
         except Exception as error:
             raise self._error(f"config.json is not valid: {' '.join(str(error).split())}") from error
         self.defaults = {"hidden_dropout": 0.0} | self.family.defaults(config)
-        eos = config.get("eos_token_id")
+        eos: Any = config.get("eos_token_id")
         self.eos_id: int | None = eos[0] if isinstance(eos, list) and eos else eos
+
+    @property
+    def location(self) -> str:
+        """How to find it again from any working directory."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
+    def config_files(self) -> dict[str, str]:
+        names = [name for name in ("config.json", "generation_config.json") if (self.folder / name).is_file()]
+        return {name: json.dumps(self._read_json(name)) for name in names}
 
     @property
     def has_tokenizer(self) -> bool:
@@ -54,13 +75,7 @@ class HfModel:
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
-        """The family's table, written out for each layer and keyed by Megatron's parameter name."""
-        weights = {}
-        for weight in self.family.weights:
-            if weight.present(self.architecture):
-                for layer in range(self.architecture["num_layers"] if "{layer}" in weight.parameter else 1):
-                    parameter, *sources = (name.format(layer=layer) for name in (weight.parameter, *weight.sources))
-                    weights[parameter] = Weight(parameter, tuple(sources), weight.shapes, weight.grouped)
+        weights = self.family.weights_of(self.architecture)
         # With tied weights, the last pipeline stage keeps its own copy of the embedding.
         weights.setdefault(_HEAD, weights[_EMBEDDING])
         return weights

@@ -13,12 +13,6 @@ class Run(NamedTuple):
     offset: int
 
 
-def shard_ranges(length: int, rank: int, ranks: int, stride: int = 1) -> list[range]:
-    """A rank's indices along a split axis. With a stride, it has a share of each of that many equal blocks."""
-    share = length // (ranks * stride)
-    return [range((block * ranks + rank) * share, (block * ranks + rank + 1) * share) for block in range(stride)]
-
-
 def row_runs(source_rows: Sequence[int], groups: int, wanted: Sequence[range]) -> list[Run]:
     """Locate rows of the tensor that holds, for each group in turn, that group's share of each source.
 

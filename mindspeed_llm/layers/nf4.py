@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import device
 
+BLOCK = 64
 STATE_KEY = "quant_state.bitsandbytes__nf4"
 _KEYS = ("absmax", "quant_map", STATE_KEY)
 _NESTED_KEYS = ("nested_absmax", "nested_quant_map")
@@ -45,7 +46,7 @@ def quantize(dense: Tensor, *, double: bool = False) -> torch.nn.Parameter:
         raise ValueError("cannot quantise a weight that holds NaN or infinity: it would spoil its neighbours")
     bnb = _bitsandbytes()
     codes, state = bnb.functional.quantize_4bit(
-        dense.detach().contiguous(), blocksize=64, compress_statistics=double, quant_type="nf4"
+        dense.detach().contiguous(), blocksize=BLOCK, compress_statistics=double, quant_type="nf4"
     )
     return bnb.nn.Params4bit(codes, quant_state=state, compress_statistics=double, quant_type="nf4", bnb_quantized=True)
 

@@ -1,5 +1,8 @@
 """Megatron's tensor-parallel linears, multiplying through the device and adding weight gradients in place."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -33,9 +36,8 @@ def parallel_linear(
     **unused: Any,
 ) -> Tensor:
     """Takes the keywords of Megatron's `_forward_impl`. The output's columns are computed in `slices` products."""
-    return _ParallelLinear.apply(
-        input, weight, bias, allreduce_dgrad, sequence_parallel, tp_group, output_dtype, slices
-    )
+    exchange = Exchange(tp_group, sequence_parallel, allreduce_dgrad)
+    return _ParallelLinear.apply(input, weight, bias, exchange, output_dtype, slices)
 
 
 class FastColumnParallelLinear(megatron_layers.ColumnParallelLinear):
@@ -48,9 +50,34 @@ class FastRowParallelLinear(megatron_layers.RowParallelLinear):
         return parallel_linear(input, weight, **options)
 
 
-def _start_gathering(shard: Tensor, group: Any) -> tuple[Tensor, Any]:
-    whole = shard.new_empty(shard.size(0) * group.size(), *shard.shape[1:])
-    return whole, megatron_layers.dist_all_gather_func(whole, shard.contiguous(), group=group, async_op=True)
+@dataclass(frozen=True)
+class Exchange:
+    """The collectives around a linear's input. Each is started, and returns a function that waits for its result."""
+
+    group: Any
+    sequence_parallel: bool
+    allreduce_dgrad: bool
+
+    def start_gathering(self, shard: Tensor) -> Callable[[], Tensor]:
+        if not self.sequence_parallel:
+            return lambda: shard
+        whole = shard.new_empty(shard.size(0) * self.group.size(), *shard.shape[1:])
+        work = megatron_layers.dist_all_gather_func(whole, shard.contiguous(), group=self.group, async_op=True)
+        return partial(_after, work, whole)
+
+    def start_reducing(self, grad: Tensor) -> Callable[[], Tensor]:
+        if self.sequence_parallel:
+            shard = grad.new_empty(grad.size(0) // self.group.size(), *grad.shape[1:])
+            work = megatron_layers.dist_reduce_scatter_func(shard, grad, group=self.group, async_op=True)
+            return partial(_after, work, shard)
+        if self.allreduce_dgrad:
+            return partial(_after, dist.all_reduce(grad, group=self.group, async_op=True), grad)
+        return lambda: grad
+
+
+def _after(work: Any, result: Tensor) -> Tensor:
+    work.wait()
+    return result
 
 
 class _ParallelLinear(torch.autograd.Function):
@@ -60,19 +87,14 @@ class _ParallelLinear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        allreduce_dgrad: bool,
-        sequence_parallel: bool,
-        group: Any,
+        exchange: Exchange,
         output_dtype: torch.dtype | None,
         slices: int,
     ) -> Tensor:
-        kept, ctx.rebuild = getattr(x, "made_from", (x, None))
-        ctx.save_for_backward(kept if weight.requires_grad else None, weight)
-        ctx.parameter, ctx.input_shape, ctx.input_dtype = weight, x.shape, x.dtype
-        ctx.allreduce_dgrad, ctx.sequence_parallel, ctx.group = allreduce_dgrad, sequence_parallel, group
-        if sequence_parallel:
-            x, gathering = _start_gathering(x, group)
-            gathering.wait()
+        source, ctx.rebuild = getattr(x, "made_from", (x, None))
+        ctx.save_for_backward(source if weight.requires_grad else None, weight)
+        ctx.parameter, ctx.input_dtype, ctx.exchange = weight, x.dtype, exchange
+        x = exchange.start_gathering(x)()
         kernels = device.current()
         output = x.new_empty(*x.shape[:-1], weight.size(0), dtype=output_dtype or x.dtype)
         rows = x.reshape(-1, x.size(-1)).to(kernels.product_dtype(x.dtype))
@@ -87,30 +109,20 @@ class _ParallelLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         wants_input, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         kernels = device.current()
-        grad_input = grad_weight = gathering = reducing = None
-        if wants_weight and ctx.rebuild:
-            x = ctx.rebuild(x)
+        grad_weight = reduced = None
         # Each collective starts before the product that hides it.
-        if wants_weight and ctx.sequence_parallel:
-            x, gathering = _start_gathering(x, ctx.group)
+        if wants_weight:
+            gathered = ctx.exchange.start_gathering(ctx.rebuild(x) if ctx.rebuild else x)
         rows = grad.reshape(-1, grad.size(-1)).to(kernels.product_dtype(ctx.input_dtype))
         if wants_input:
             grad_input = grad.new_empty(*grad.shape[:-1], weight.size(1), dtype=ctx.input_dtype)
             kernels.matmul(rows, weight, out=grad_input.view(-1, weight.size(1)))
-        if gathering is not None:
-            gathering.wait()
-        if grad_input is not None and ctx.sequence_parallel:
-            partial, grad_input = grad_input, grad_input.new_empty(ctx.input_shape)
-            reducing = megatron_layers.dist_reduce_scatter_func(grad_input, partial, group=ctx.group, async_op=True)
-        elif grad_input is not None and ctx.allreduce_dgrad:
-            reducing = dist.all_reduce(grad_input, group=ctx.group, async_op=True)
+            reduced = ctx.exchange.start_reducing(grad_input)
         if wants_weight:
-            inputs, buffer = x.reshape(-1, x.size(-1)), main_grad_of(ctx.parameter)
+            inputs, buffer = gathered().reshape(-1, weight.size(1)), main_grad_of(ctx.parameter)
             if buffer is None:
                 grad_weight = kernels.matmul(rows.t(), inputs).to(weight.dtype)
             else:
                 kernels.add_matmul(buffer, rows.t(), inputs)
                 grad_weight = placeholder_grad(ctx.parameter, sole_user=True)
-        if reducing is not None:
-            reducing.wait()
-        return grad_input, grad_weight, rows.sum(0) if wants_bias else None, None, None, None, None, None
+        return reduced and reduced(), grad_weight, rows.sum(0) if wants_bias else None, None, None, None

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.training.argument_utils import gpt_config_from_args
+from megatron.training.config.instantiate_utils import target_allowlist
 
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.layers.attention import FlashAttention, unsupported_attention_flag
@@ -20,10 +22,35 @@ from mindspeed_llm.layers.linear_no_tp import LinearNoTPWithBiasSlot
 from mindspeed_llm.layers.mlp import SwiGLUMLP, is_plain_swiglu
 from mindspeed_llm.layers.norm import RMSNorm
 from mindspeed_llm.layers.parallel_linear import FastColumnParallelLinear, FastRowParallelLinear
+from mindspeed_llm.peft.linears import AdaptedColumnParallelLinear, AdaptedRowParallelLinear
+from mindspeed_llm.peft.settings import AdapterSettings
+
+# TransformerEngine keeps a layer's norms inside the linears that follow them, and checkpoints use its names.
+FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+# Checkpoints name `block_spec` in their config, and Megatron warns of names that it has not been told about.
+target_allowlist.add_prefix(f"{__name__}.")
 
 
-def model_config(args: Namespace) -> Any:
+def global_name(stage: Any, name: str) -> str:
+    """A parameter's name in the whole model. Each stage numbers its own layers from 0."""
+    for fused, separate in FUSED_NORMS.items():
+        name = name.replace(fused, separate)
+    return re.sub(
+        r"(?<=^decoder\.layers\.)\d+", lambda index: str(stage.decoder.layers[int(index[0])].layer_number - 1), name
+    )
+
+
+def uses_flash_attention(args: Namespace) -> bool:
+    own_layers = args.spec is None and args.transformer_impl == "local"
+    return own_layers and args.fast_path and unsupported_attention_flag(args) is None
+
+
+def model_config(args: Namespace, adapter: AdapterSettings | None) -> Any:
     config = gpt_config_from_args(args)
+    config.transformer.adapter = adapter
     LayerSettings.of(args).attach(config.transformer)
     if args.spec is None and args.transformer_impl == "local":
         config.transformer_layer_spec = block_spec
@@ -35,7 +62,10 @@ def block_spec(model_config: Any, vp_stage: int | None = None) -> Any:
     config = model_config.transformer
     settings = LayerSettings.of(config)
     spec = get_gpt_decoder_block_spec(config, False, qk_l2_norm=config.qk_l2_norm, vp_stage=vp_stage)
-    spec = _substituted(spec, _fast_layers(config) if settings.fast_path else {})
+    layers = _fast_layers(config) if settings.fast_path else {}
+    if config.adapter is not None:
+        layers |= {ColumnParallelLinear: AdaptedColumnParallelLinear, RowParallelLinear: AdaptedRowParallelLinear}
+    spec = _substituted(spec, layers)
     for layer in spec.layer_specs:
         attention = layer.submodules.self_attention.submodules
         if config.multi_latent_attention:

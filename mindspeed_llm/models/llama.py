@@ -5,7 +5,7 @@ from typing import Any
 from mindspeed_llm.models.family import Family, Settings, UnsupportedField, Weight
 
 # Megatron's Llama 3 scaling has these built in.
-_LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
 def _rope(parameters: Settings) -> dict[str, Any]:
@@ -34,12 +34,37 @@ def _derive(config: Settings) -> dict[str, Any]:
     }
 
 
+def _describe(a: Settings) -> dict[str, Any]:
+    scaling = None
+    if a["use_rope_scaling"]:
+        scaling = {"rope_type": "llama3", "factor": float(a["rope_scaling_factor"])} | _LLAMA3_ROPE
+    elif a["rotary_seq_len_interpolation_factor"]:
+        scaling = {"rope_type": "linear", "factor": float(a["rotary_seq_len_interpolation_factor"])}
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_act": "silu",
+        "tie_word_embeddings": not a["untie_embeddings_and_output_weights"],
+        # The older spelling, which every version of transformers reads.
+        "rope_theta": float(a["rotary_base"]),
+        "rope_scaling": scaling,
+        "rope_parameters": None,
+    }
+
+
 def _linear(parameter: str, sources: list[str], rows: Any, columns: Any, bias_setting: str) -> tuple[Weight, Weight]:
     """A linear's weight and its optional bias. `rows` gives one number per source."""
+    axis = 0 if parameter.endswith(("qkv", "fc1")) else 1
     parameter, grouped = f"decoder.layers.{{layer}}.{parameter}", parameter.endswith("qkv")
     weights, biases = (tuple(f"model.layers.{{layer}}.{name}.{end}" for name in sources) for end in ("weight", "bias"))
     return (
-        Weight(f"{parameter}.weight", weights, lambda a: [(count, columns(a)) for count in rows(a)], grouped),
+        Weight(
+            f"{parameter}.weight",
+            weights,
+            lambda a: [(count, columns(a)) for count in rows(a)],
+            grouped,
+            split_axis=axis,
+        ),
         Weight(
             f"{parameter}.bias", biases, lambda a: [(count,) for count in rows(a)], grouped, lambda a: a[bias_setting]
         ),
@@ -97,6 +122,7 @@ LLAMA = Family(
         "rotary_interleaved": False,
     },
     derive=_derive,
+    describe=_describe,
     weights=(
         Weight("embedding.word_embeddings.weight", ("model.embed_tokens.weight",), _vocabulary),
         Weight(

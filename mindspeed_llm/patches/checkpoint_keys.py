@@ -39,7 +39,10 @@ def _check_distributed_checkpoint(path: str, chunks: list[Any]) -> None:
     per_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(per_rank, local)
     wanted = set().union(*per_rank)
-    stored = {key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key}
+    loads_key = getattr(chunks[0], "loads_key", lambda key: True)  # A model with adapters loads only those.
+    stored = {
+        key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key and loads_key(key)
+    }
     _refuse_mismatch(path, wanted - stored, stored - wanted)
 
 

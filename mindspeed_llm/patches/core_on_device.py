@@ -1,5 +1,8 @@
 """The places where `megatron.core` assumes CUDA in a way that the device layer cannot reach."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +21,27 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
     return tensor.cpu().numpy() if as_numpy else tensor.cpu()
 
 
+def _with_tables_on_host(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(self, *args, **kwargs)
+        bound.arguments["use_cpu_initialization"] = True
+        original(*bound.args, **bound.kwargs)
+
+    return init
+
+
 PATCHES = (
+    Patch(
+        name="yarn-on-host",
+        target="megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:YarnRotaryEmbedding.__init__",
+        action="wrap",
+        using=_with_tables_on_host,
+        signature="self, kv_channels, ...",
+        why="It enters torch.device(0), which a CPU-only build of torch refuses.",
+        until="Megatron names the device's type.",
+        devices=("cpu",),
+    ),
     Patch(
         name="random-streams",
         target="megatron.core.tensor_parallel.random:_set_cuda_rng_state",

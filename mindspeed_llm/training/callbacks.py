@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from megatron.core.utils import unwrap_model
 from megatron.training import get_timers
 from megatron.training.callbacks import Callback
 from megatron.training.datasets.data_samplers import build_pretraining_data_loader
 from megatron.training.training import evaluate_and_print_results
 
-from mindspeed_llm.training.providers import TrainingData
+from mindspeed_llm.training.providers import SampleData, TrainingData
 from mindspeed_llm.training.step import ForwardStep
 
 
@@ -31,10 +32,20 @@ class FusedAdam(Callback):
                     state["step"] = state["step"].to(parameter.device if on_device else "cpu")
 
 
+class SaveBase(Callback):
+    """For --qlora-save-dequantize. Runs after loading, which reads only the adapters."""
+
+    def on_train_start(self, context: Any) -> None:
+        for stage in unwrap_model(context.model):
+            stage.saves_base = True
+
+
 class ValidationSchedule(Callback):
     """Adds a validation before the first step if asked, and drops the last one if it would be a repeat."""
 
-    def __init__(self, data: TrainingData, step: ForwardStep, listeners: list[Callback], *, at_start: bool) -> None:
+    def __init__(
+        self, data: TrainingData | SampleData, step: ForwardStep, listeners: list[Callback], *, at_start: bool
+    ) -> None:
         self._data, self._step, self._listeners, self._at_start = data, step, listeners, at_start
         self._validated_at: int | None = None
 

@@ -24,6 +24,9 @@ class RunRecord:
         training: Arguments that the optimizer state and the data position depend on.
         data: Digests of the tokens, by flag.
         origin: A digest of the Hugging Face weights that the run started from.
+        adapter: The `AdapterSettings`, if the weights are adapters.
+        base: Where the adapters' base or DPO's reference is, and its digest.
+        hf_files: The text of the Hugging Face model's config files, for export.
     """
 
     format_version: int = FORMAT_VERSION
@@ -32,6 +35,9 @@ class RunRecord:
     training: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     origin: str | None = None
+    adapter: dict[str, Any] | None = None
+    base: dict[str, str] | None = None
+    hf_files: dict[str, str] = field(default_factory=dict)
 
     def as_metadata(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,21 @@ from tqdm import tqdm
 from mindspeed_llm import console, device
 from mindspeed_llm.training.step import ForwardStep
 
+_REWARDS = {"rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
 
-def _perplexity(loss: float) -> float:
-    return math.exp(loss) if loss < 700 else math.inf
+
+def _rewards(losses: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(losses[key]) for key, name in _REWARDS.items() if key in losses}
+
+
+def _beside_loss(losses: Mapping[str, Any]) -> dict[str, float]:
+    """DPO's loss has no perplexity."""
+    loss = float(losses["lm loss"])
+    return _rewards(losses) or {"perplexity": math.exp(loss) if loss < 700 else math.inf}
+
+
+def _listed(figures: Mapping[str, float], digits: int) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:.{digits}f}" for name, value in figures.items())
 
 
 class _Reporter(Callback):
@@ -75,7 +88,12 @@ class TrainingMetrics(_Reporter):
             "tokens": step_tokens,
             "tokens_per_s": round(interval_tokens / seconds, 2),
             "peak_memory_mib": peak_mib,
+            **_rewards(context.loss_dict),
         }
+        if not step_tokens:
+            console.say(
+                f"warning: step {record['iteration']} had no token to train on, so its loss of 0 means nothing."
+            )
         self._bar.set_postfix_str(f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s")
         self._publish(record)
 
@@ -94,9 +112,11 @@ class TrainingMetrics(_Reporter):
 
     def _report_held_out(self, name: str, context: Any) -> None:
         if console.is_speaker():
-            iteration, loss = get_train_state().iteration, float(context.total_loss_dict["lm loss"])
-            console.say(f"{name} loss at iteration {iteration}: {loss:.4f} (perplexity {_perplexity(loss):.2f})")
-            self._publish({"iteration": iteration, f"{name}_loss": loss})
+            iteration, losses = get_train_state().iteration, context.total_loss_dict
+            loss = float(losses["lm loss"])
+            console.say(f"{name} loss at iteration {iteration}: {loss:.4f} ({_listed(_beside_loss(losses), 2)})")
+            figures = {"loss": loss, **_rewards(losses)}
+            self._publish({"iteration": iteration} | {f"{name}_{key}": value for key, value in figures.items()})
 
     def _publish(self, record: dict[str, Any]) -> None:
         self._append(record)
@@ -129,7 +149,7 @@ class EvaluationResult(_Reporter):
     def on_eval_end(self, context: Any) -> None:
         self._bar.close()
         if console.is_speaker():
-            loss = float(context.total_loss_dict["lm loss"])
-            console.say(f"loss {loss:.6f}, perplexity {_perplexity(loss):.4f}, over {self._tokens:,} tokens")
-            console.emit_json({"loss": loss, "perplexity": _perplexity(loss), "tokens": self._tokens})
+            loss, others = float(context.total_loss_dict["lm loss"]), _beside_loss(context.total_loss_dict)
+            console.say(f"loss {loss:.6f}, {_listed(others, 4)}, over {self._tokens:,} tokens")
+            console.emit_json({"loss": loss, **others, "tokens": self._tokens})
             self._append({"iteration": context.train_state.iteration, "validation_loss": loss})

@@ -1,6 +1,7 @@
 """The dataset providers that Megatron's `pretrain()` calls, and the validation that they define."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -8,8 +9,10 @@ from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.gpt_dataset import GPTDataset
+from megatron.core.datasets.utils import Split
 
 from mindspeed_llm.data.datasets import CorpusDataset, Passes, RecordWindows
+from mindspeed_llm.data.samples import RowOrder, Rows
 from mindspeed_llm.errors import UserError
 
 
@@ -90,3 +93,25 @@ class EvaluationData:
 
     def __call__(self, sizes: Any, vp_stage: int | None = None) -> tuple[None, Passes | None, None]:
         return None, self._passes if _reads_data() else None, None
+
+
+class SampleData:
+    """Fine-tuning rows, for every rank. Each epoch and each validation is a whole number of batches."""
+
+    is_distributed = True
+
+    def __init__(self, run_config: Any, rows: Mapping[Split, Rows]) -> None:
+        validation, batch = run_config.validation, run_config.train.global_batch_size
+        held_out = max((len(each) for split, each in rows.items() if split != Split.train), default=0)
+        validation.eval_iters = math.ceil(held_out / validation.eval_global_batch_size)
+        self._orders = {}
+        for split, each in rows.items():
+            period = validation.eval_iters * validation.eval_global_batch_size
+            if split == Split.train:
+                period = math.ceil(len(each) / batch) * batch
+            self._orders[split] = RowOrder(split, len(each), period, run_config.rng.seed)
+        self.validation = self._orders.get(Split.valid)
+        self.has_validation = self.validation is not None
+
+    def __call__(self, sizes: Any, vp_stage: int | None = None) -> tuple[RowOrder | None, ...]:
+        return tuple(self._orders.get(split) for split in Split)

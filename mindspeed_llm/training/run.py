@@ -1,11 +1,12 @@
 """Handing a checked job to Megatron's `pretrain()`."""
 
-import functools
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core.datasets.utils import Split
 from megatron.core.enums import ModelType
 from megatron.training import pretrain as megatron_pretrain
 from megatron.training.argument_utils import gpt_data_config_from_args, pretrain_cfg_container_from_args
@@ -13,14 +14,15 @@ from megatron.training.callbacks import Callback
 from megatron.training.global_vars import set_args, set_run_config
 
 from mindspeed_llm.data.datasets import RecordWindows
-from mindspeed_llm.hf.loading import load_weights
-from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.models.gpt import model_config
-from mindspeed_llm.training.callbacks import FusedAdam, ValidationSchedule
+from mindspeed_llm.data.samples import Rows
+from mindspeed_llm.models.gpt import model_config, uses_flash_attention
+from mindspeed_llm.training.callbacks import FusedAdam, SaveBase, ValidationSchedule
 from mindspeed_llm.training.checkpoints import RunRecord
 from mindspeed_llm.training.metrics import EvaluationResult, TrainingMetrics
-from mindspeed_llm.training.providers import EvaluationData, TrainingData
+from mindspeed_llm.training.providers import EvaluationData, SampleData, TrainingData
+from mindspeed_llm.training.sample_step import PreferenceStep, SampleStep
 from mindspeed_llm.training.step import ForwardStep
+from mindspeed_llm.training.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -29,27 +31,51 @@ class Job:
     run_config: Any
 
     @classmethod
-    def configure(cls, args: Namespace, weights: HfModel | None, record: RunRecord) -> "Job":
+    def configure(cls, args: Namespace, weights: Weights, record: RunRecord) -> "Job":
         """Build and validate Megatron's config from its validated arguments. Starts nothing."""
-        model = model_config(args)
+        model = model_config(args, weights.adapter)
         model.extra_checkpoint_metadata = record.as_metadata()
-        if weights is not None:
-            model.pre_wrap_hooks.append(functools.partial(load_weights, weights))
+        model.pre_wrap_hooks.append(weights.install)
         run_config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         run_config.validate()
         return cls(args, run_config)
 
-    def train(self, held_out_samples: float | None) -> None:
-        step, data = ForwardStep(self.run_config), TrainingData(self.run_config, held_out_samples)
+    def train_on_text(self, held_out_samples: float | None) -> None:
+        self._train(TrainingData(self.run_config, held_out_samples), ForwardStep(self.run_config))
+
+    def train_on_samples(self, rows: Mapping[Split, Rows]) -> None:
+        self._let_lengths_vary()
+        self._train(SampleData(self.run_config, rows), self._sample_step(rows))
+
+    def evaluate_text(self, windows: RecordWindows) -> None:
+        self._evaluate(EvaluationData(self.run_config, windows), ForwardStep(self.run_config), windows.predicted_tokens)
+
+    def evaluate_samples(self, rows: Mapping[Split, Rows]) -> None:
+        tokens = rows[Split.valid].samples.trained_tokens()
+        self._evaluate(SampleData(self.run_config, rows), self._sample_step(rows), tokens)
+
+    def _sample_step(self, rows: Mapping[Split, Rows]) -> SampleStep:
+        args, end_to_end = self.args, uses_flash_attention(self.args)
+        if args.stage != "dpo":
+            return SampleStep(self.run_config, rows, end_to_end=end_to_end)
+        return PreferenceStep(
+            self.run_config, rows, end_to_end=end_to_end, beta=args.dpo_beta, smoothing=args.dpo_label_smoothing
+        )
+
+    def _let_lengths_vary(self) -> None:
+        # Each batch is only as long as it needs to be, so pipeline stages must tell each other its shape.
+        self.run_config.model.transformer.variable_seq_lengths = True
+
+    def _train(self, data: TrainingData | SampleData, step: ForwardStep) -> None:
         metrics = TrainingMetrics(step, self.run_config, self.args.metrics_file)
         schedule = ValidationSchedule(data, step, [metrics], at_start=self.args.eval_at_start)
-        self._run(data, step, [FusedAdam(self.args.fast_path), schedule, metrics])
+        adapter = self.run_config.model.transformer.adapter
+        saving = [SaveBase()] if self.args.qlora_save_dequantize and adapter and adapter.quantization else []
+        self._run(data, step, [FusedAdam(self.args.fast_path), *saving, schedule, metrics])
 
-    def evaluate(self, windows: RecordWindows) -> None:
-        # Each batch is cut to its longest record, so pipeline stages must tell each other its length.
-        self.run_config.model.transformer.variable_seq_lengths = True
-        result = EvaluationResult(windows.predicted_tokens, self.run_config, self.args.metrics_file)
-        self._run(EvaluationData(self.run_config, windows), ForwardStep(self.run_config), [result])
+    def _evaluate(self, data: Any, step: ForwardStep, tokens: int) -> None:
+        self._let_lengths_vary()
+        self._run(data, step, [EvaluationResult(tokens, self.run_config, self.args.metrics_file)])
 
     def _run(self, data: Any, step: ForwardStep, callbacks: list[Callback]) -> None:
         set_args(self.args)

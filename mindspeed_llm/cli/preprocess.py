@@ -1,0 +1,57 @@
+"""`preprocess`: tokenising ahead of time, and showing what would be trained."""
+
+import filecmp
+import os
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from mindspeed_llm import console
+from mindspeed_llm.cli import data_flags, sample_flags
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.summary import describe_data
+from mindspeed_llm.data.encoder import Encoder
+from mindspeed_llm.data.manifest import SUFFIXES
+from mindspeed_llm.errors import UserError
+
+
+def run(options: Namespace) -> None:
+    arguments = Arguments([])
+    args = arguments.args
+    vars(args).update({name: value for name, value in vars(options).items() if value is not None})
+    args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", options.tokenizer_model or options.hf_model
+    if args.tokenizer_model is None:
+        raise UserError("there is no tokenizer. Give --hf-model or --tokenizer-model.")
+    sample_flags.read_chat_template(args)
+    encoder = Encoder(args)
+    args.vocab_size = encoder.vocab_size
+    sources = data_flags.find_sources(arguments, trains=True)
+    args.stage = options.stage or data_flags.stage_of(args, sources, has_json_keys=options.json_keys is not None)
+    (corpus,) = data_flags.load_corpora(arguments, sources, encoder, trains=True).values()
+    if len(corpus.files) > 1 and options.output_prefix:
+        raise UserError("--output-prefix holds one corpus. Give raw files alone, without weights.")
+    samples = None
+    if args.stage != "pretrain":
+        samples = sample_flags.samples_of("--data-path", corpus, args.seq_length or 2**31 - 1, args.stage)
+    console.say(describe_data(corpus, samples))
+    sample_flags.show(args.show or 0, corpus, samples, encoder)
+    if options.output_prefix:
+        _copy(corpus.files[0].prefix, os.path.expanduser(options.output_prefix))
+        console.say(f"train on it with --data-path {options.output_prefix}")
+    else:
+        console.say(f"cached in {args.data_cache_path}, where training on the same files will find it")
+
+
+def _copy(cached: str, prefix: str) -> None:
+    pairs = [(Path(cached + suffix), Path(prefix + suffix)) for suffix in SUFFIXES]
+    try:
+        for source, target in pairs:
+            if target.exists() and not filecmp.cmp(source, target, shallow=False):
+                raise UserError(f"--output-prefix: {target} holds other data. Delete it, or name another prefix.")
+        for source, target in pairs:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = target.with_name(f"{target.name}.partial")
+            shutil.copyfile(source, partial)
+            partial.replace(target)
+    except OSError as error:
+        raise UserError(f"--output-prefix {prefix} cannot be written ({error}). Choose another place.") from error

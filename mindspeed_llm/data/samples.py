@@ -1,0 +1,143 @@
+"""Fine-tuning samples: cutting them to length, packing them into rows, and the order of the rows."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from megatron.core.datasets.utils import Split
+
+from mindspeed_llm.data.datasets import ENDLESS, EpochOrder, consecutive_windows
+from mindspeed_llm.data.tokens import TokenFile
+
+BLANK_ROW = -1
+
+
+@dataclass(frozen=True)
+class Samples:
+    """
+    Attributes:
+        spans: [sample, side, (file, start, stop)]. A pair has two sides, the chosen one first; other samples have one.
+        skipped: Records whose answer begins past the length limit.
+        truncated: Records that lost the end of their answer.
+    """
+
+    files: Sequence[TokenFile]
+    spans: np.ndarray
+    skipped: int
+    truncated: int
+
+    @classmethod
+    def of(cls, files: Sequence[TokenFile], length: int, *, pairs: bool) -> Self:
+        parts, skipped, truncated = [], 0, 0
+        for number, file in enumerate(files):
+            offsets = file.record_offsets()
+            starts, stops, prompts = (
+                values.reshape(-1, 2 if pairs else 1)
+                for values in (offsets[:-1], offsets[1:], file.first_sequence_lengths())
+            )
+            # Running text has no prompt. It goes on in the next sample instead of being cut off.
+            running = (prompts[:, 0] == 0) & (not pairs)
+            sizes = np.where(running[:, None], stops - starts, np.minimum(stops - starts, length))
+            usable = (np.maximum(prompts, 1) < sizes).all(1)
+            skipped += int((~usable).sum())
+            truncated += int((usable & (sizes < stops - starts).any(1)).sum())
+            starts, stops = starts[usable], (starts + sizes)[usable]
+            if not pairs:
+                starts, stops = (ends[:, None] for ends in consecutive_windows(starts[:, 0], stops[:, 0], length))
+            parts.append(np.stack([np.full_like(starts, number), starts, stops], axis=-1))
+        return cls(files, np.concatenate(parts), skipped, truncated)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def part(self, chosen: range) -> Self:
+        return replace(self, spans=self.spans[chosen.start : chosen.stop])
+
+    def sizes(self) -> np.ndarray:
+        """How many tokens each sample puts through the model. Its last is only predicted."""
+        return (self.spans[..., 2] - self.spans[..., 1] - 1).sum(1)
+
+    def trained_tokens(self) -> int:
+        total = 0
+        for number, file in enumerate(self.files):
+            _, starts, stops = self.spans[self.spans[..., 0] == number].T
+            total += int((file.trained_before(stops) - file.trained_before(starts + 1)).sum())
+        return total
+
+    def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each side's tokens, and which of them are trained."""
+        return [
+            (self.files[number].tokens[start:stop].astype(np.int64), self.files[number].is_trained(start, stop))
+            for number, start, stop in self.spans[index]
+        ]
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best fit, longest first. A sample over the capacity gets a row to itself."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []  # Sorted, each once.
+    rows_with: dict[int, list[list[int]]] = {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        place = bisect.bisect_left(rooms, sizes[index])
+        if place == len(rooms):
+            row: list[int] = []
+            room = capacity
+            rows.append(row)
+        else:
+            room = rooms[place]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rows_with[rooms.pop(place)]
+        row.append(index)
+        room -= sizes[index]
+        if room not in rows_with:
+            bisect.insort(rooms, room)
+        rows_with.setdefault(room, []).append(row)
+    return rows
+
+
+class Rows:
+    """What a batch size counts: single samples, or as many as fit in `capacity` tokens."""
+
+    def __init__(self, samples: Samples, capacity: int | None) -> None:
+        self.samples = samples
+        self._members, self._edges = np.arange(len(samples)), np.arange(len(samples) + 1)
+        if capacity is not None:
+            rows = pack(samples.sizes().tolist(), capacity)
+            self._members = np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int64)
+            self._edges = np.cumsum([0, *map(len, rows)])
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def sides(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        if row == BLANK_ROW:
+            return []
+        return [
+            side for index in self._members[self._edges[row] : self._edges[row + 1]] for side in self.samples[index]
+        ]
+
+
+class RowOrder:
+    """A dataset of (split, row) numbers: each row once, then blank ones up to `period`, over and over.
+
+    With a period of whole batches, each epoch or validation sees each row once, however they fall on the ranks.
+    """
+
+    def __init__(self, split: Split, count: int, period: int, seed: int) -> None:
+        self.index_split, self._count, self._period = split, count, period
+        self._order = EpochOrder(count, seed)
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        epoch, row = divmod(int(index), self._period)
+        if row >= self._count:
+            row = BLANK_ROW
+        elif self.index_split == Split.train:
+            row = self._order.at(epoch, row)
+        return np.array([self.index_split.value, row])

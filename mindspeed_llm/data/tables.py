@@ -1,0 +1,115 @@
+"""CSV, Parquet and Arrow files, a row at a time. Only the wanted columns are read."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from mindspeed_llm.data.files import check_is_text, open_bytes, open_text
+from mindspeed_llm.data.json_records import MAX_RECORD_CHARACTERS
+from mindspeed_llm.errors import UserError
+
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 20
+_BATCH_ROWS = 256
+
+
+def plain_key(key: Any) -> str:
+    """Keys match whatever their case, and the space around them."""
+    return str(key).strip().lower()
+
+
+def read_csv(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    header_line, separator, header = _find_header(path, wanted)
+    with open_text(path) as file:
+        lines = itertools.islice(_checked_lines(path, file), header_line, None)
+        # Where the header has a space after each separator, that space is no part of a cell.
+        spaced = all(name.startswith(" ") for name in header[1:]) and len(header) > 1
+        rows, done = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced), 0
+        while True:
+            place = f"{path}, line {header_line + done + 1}"
+            try:
+                row, done = next(rows, None), rows.line_num
+            except csv.Error as error:
+                raise UserError(f"{place}: this is not valid CSV ({error}). Mend the quotes of this row.") from error
+            if row is None:
+                return
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise UserError(
+                    f"{place}: this row has {len(row)} cells and the header has {len(header)}. "
+                    f"Put quotes around cells that hold {separator!r}."
+                )
+            if any(cell.strip() for cell in row) and row != header:  # Joined files repeat their header.
+                yield place, dict(zip(header, row, strict=False))
+
+
+def _checked_lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(file, start=1):
+        check_is_text(line, path, number)
+        yield line.lstrip("\ufeff")
+
+
+def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """The line near the top, and the separator, that give the most wanted columns. Titles may stand above it."""
+    with open_text(path) as file:
+        top = list(itertools.islice(_checked_lines(path, file), _TITLE_LINES))
+    candidates = [
+        (number, separator, next(csv.reader([line], delimiter=separator), []))
+        for number, line in enumerate(top, start=1)
+        for separator in _SEPARATORS
+    ]
+
+    def known(header: list[str]) -> list[str]:
+        return [name for name in map(plain_key, header) if name.strip('"') in wanted]
+
+    # Two names make a header for certain; then the first such line wins over any row below it.
+    best = max(candidates, key=lambda each: (min(2, len(known(each[2]))), -each[0], len(each[2])), default=None)
+    if best is None:
+        return 0, ",", []
+    if not (names := known(best[2])):
+        first = next((line.strip()[:80] for line in top if line.strip()), "")
+        raise UserError(
+            f"{path}: no header names a column that we know (it starts with {first!r}). "
+            "Add a header, or name its columns with --map-keys or --json-keys."
+        )
+    if len(set(names)) < len(names):
+        raise UserError(f"{path}, line {best[0]}: the header has {max(names, key=names.count)!r} twice. Rename one.")
+    return best[0], best[1], [name.replace('"', "") for name in best[2]]
+
+
+def read_columns(path: Path, kind: str, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow  # Slow to import, and most runs do without.
+
+    with open_bytes(path) as file:
+        try:
+            rows = (row for batch in _batches(file, kind, wanted) for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"{path}, row {number}", row
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            problem = " ".join(str(error).split())
+            raise UserError(
+                f"{path} is not a whole {kind.title()} file ({problem}). Copy or fetch it again."
+            ) from error
+
+
+def _batches(file: Any, kind: str, wanted: Collection[str]) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    def chosen(schema: Any) -> list[str]:
+        # With none that is wanted, all: the message can then list them.
+        return [name for name in schema.names if plain_key(name) in wanted] or schema.names
+
+    if kind == "parquet":
+        table = parquet.ParquetFile(file)
+        yield from table.iter_batches(_BATCH_ROWS, columns=chosen(table.schema_arrow), use_threads=False)
+        return
+    if file.peek(6).startswith(b"ARROW1"):
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = ipc.open_stream(file)
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS).select(chosen(batch.schema))

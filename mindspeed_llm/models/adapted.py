@@ -1,0 +1,124 @@
+"""A model whose weights are frozen, and whose checkpoints hold its adapters."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
+from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_sharded_tensor_for_checkpoint
+from torch import Tensor
+
+from mindspeed_llm import device
+from mindspeed_llm.layers.linear_no_tp import LinearNoTP
+from mindspeed_llm.layers.placement import Placement
+from mindspeed_llm.models.gpt import global_name
+from mindspeed_llm.peft.adapter import Adapter
+from mindspeed_llm.peft.settings import AdapterSettings, linears_of
+
+ADAPTER_MARK = ".adapter."
+
+
+def layer_linears(stage: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """The name, the module and the projections of each linear in a stage's layers."""
+    config = stage.config
+    linears = linears_of(
+        gated=config.gated_linear_unit,
+        latent=config.multi_latent_attention,
+        low_rank_queries=getattr(config, "q_lora_rank", None) is not None,
+    )
+    for name, module in list(stage.named_modules()):
+        if projections := linears.get(name.rpartition(".")[2]):
+            yield name, module, projections
+
+
+class AdaptedGPTModel(GPTModel):
+    # For --qlora-save-dequantize. Set only after loading, since the base never comes from the checkpoint.
+    saves_base = False
+
+    @classmethod
+    def adopt(cls, stage: Any, settings: AdapterSettings) -> Self:
+        """Freeze a built stage, and give it adapters of zeros."""
+        stage.__class__ = cls
+        stage.requires_grad_(False)
+        for _, linear, projections in layer_linears(stage):
+            shape = _shard_shape(linear)
+            rows = dict(zip(projections, _rows_of_projections(stage.config, shape[0], len(projections)), strict=True))
+            if rows := {name: indices for name, indices in rows.items() if name in settings.targets}:
+                linear.adapter = Adapter(
+                    settings,
+                    rows,
+                    shape,
+                    Placement.of(linear.weight, 1).axis,
+                    sequence_parallel=stage.config.sequence_parallel,
+                    dtype=stage.config.params_dtype,
+                    device=device.current().torch_device(),
+                )
+                if isinstance(linear, LinearNoTP):
+                    linear.register_forward_hook(_add_update)
+        return stage
+
+    def factors(self) -> dict[str, Any]:
+        return {name: parameter for name, parameter in self.named_parameters() if ADAPTER_MARK in name}
+
+    @contextlib.contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        adapters = [module for module in self.modules() if isinstance(module, Adapter)]
+        try:
+            for adapter in adapters:
+                adapter.enabled = False
+            yield
+        finally:
+            for adapter in adapters:
+                adapter.enabled = True
+
+    @staticmethod
+    def loads_key(key: str) -> bool:
+        return ADAPTER_MARK in key
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> dict[str, Any]:
+        """Each factor is stored whole, under its layer's number in the whole model, in the shape that PEFT gives it."""
+        metadata = ensure_metadata_has_dp_cp_group(metadata)
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state = self._dense_base(prefix, metadata) if self.saves_base else {}
+        for name, factor in self.factors().items():
+            key, axis = prefix + global_name(self, name), Placement.of(factor, 1).axis
+            state[prefix + name] = (
+                make_sharded_tensor_for_checkpoint(factor, key, **groups)
+                if axis is None
+                else make_tp_sharded_tensor_for_checkpoint(factor, key, axis, **groups)
+            )
+        return state
+
+    def _dense_base(self, prefix: str, metadata: Any) -> dict[str, Any]:
+        placeholders = {linear: linear.weight for linear in self.modules() if getattr(linear, "quantized", None)}
+        try:
+            for linear in placeholders:
+                linear.weight = torch.nn.Parameter(linear.quantized.dense().cpu(), requires_grad=False)
+            state = super().sharded_state_dict(prefix, (), metadata)
+        finally:
+            for linear, placeholder in placeholders.items():
+                linear.weight = placeholder
+        return {name: entry for name, entry in state.items() if ADAPTER_MARK not in name}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Tensor], strict: bool = True) -> None:
+        for name, factor in self.factors().items():
+            factor.copy_(state_dict[name])
+
+
+def _shard_shape(linear: Any) -> tuple[int, int]:
+    return (linear.out_features, linear.in_features) if isinstance(linear, LinearNoTP) else tuple(linear.weight.shape)
+
+
+def _rows_of_projections(config: Any, rows: int, count: int) -> list[Tensor]:
+    if count < 3:
+        return list(torch.arange(rows).chunk(count))
+    # Each query group has its queries, then its key, then its value.
+    widths = [config.kv_channels * heads for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
+    return [part.flatten() for part in torch.arange(rows).view(-1, sum(widths)).split(widths, 1)]
+
+
+def _add_update(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, None]) -> tuple[Tensor, None]:
+    return linear.adapter.added_to(result[0], inputs[0]), None

@@ -1,0 +1,1 @@
+"""LoRA and QLoRA on Megatron's linears."""

@@ -1,0 +1,133 @@
+"""The forward steps of fine-tuning: the loss on the answers, and DPO."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from megatron.core.datasets.utils import Split
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from mindspeed_llm import device
+from mindspeed_llm.data.samples import Rows
+from mindspeed_llm.layers.attention import PackedLengths
+from mindspeed_llm.layers.packed_lengths import set_actual_seq_len_list
+from mindspeed_llm.models.adapted import AdaptedGPTModel
+from mindspeed_llm.patches.head import fuses_loss
+from mindspeed_llm.training.step import ForwardStep
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tensors are [rows, tokens]. `owners` numbers the sequence that each token belongs to."""
+
+    tokens: Tensor
+    labels: Tensor
+    weights: Tensor
+    positions: Tensor
+    owners: Tensor
+    sequences: int
+    lengths: PackedLengths | None
+
+    @classmethod
+    def of(cls, sides: Sequence[tuple[np.ndarray, np.ndarray]], multiple: int, *, end_to_end: bool) -> "Batch":
+        """End to end in one row, or for an attention that cannot keep them apart, a padded row each."""
+        fields = [
+            np.stack([ids[:-1], ids[1:], trained[1:], np.arange(len(ids) - 1), np.full(len(ids) - 1, number)])
+            for number, (ids, trained) in enumerate(sides)
+        ]
+        sizes = [field.shape[1] for field in fields]
+        # A rank that has no samples left still joins every collective.
+        rows = [np.concatenate(fields, 1)] if end_to_end and fields else fields or [np.zeros((5, 0), dtype=np.int64)]
+        width = max(1, *(row.shape[1] for row in rows))
+        width += -width % multiple
+        table = np.stack([np.pad(row, ((0, 0), (0, width - row.shape[1]))) for row in rows], 1)
+        where = device.current().torch_device()
+        tokens, labels, counted, positions, owners = torch.from_numpy(table).to(where, non_blocking=True)
+        lengths = None
+        if end_to_end:
+            lengths = PackedLengths.of([size for size in (*sizes, width - sum(sizes)) if size], where)
+        return cls(tokens, labels, counted.float(), positions, owners, len(sides), lengths)
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "input_ids": self.tokens,
+            "position_ids": self.positions,
+            "attention_mask": None,
+            "labels": self.labels,
+            "loss_mask": self.weights,
+            "packed_seq_params": self.lengths,
+        }
+
+
+class SampleStep(ForwardStep):
+    """Every rank reads the samples itself: all need the lengths, and the loader hands over only row numbers."""
+
+    def __init__(self, run_config: Any, rows: Mapping[Split, Rows], *, end_to_end: bool) -> None:
+        super().__init__(run_config)
+        self._rows, self._end_to_end = rows, end_to_end
+
+    def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
+        stage = unwrap_model(model)
+        batch = self._next_samples(samples, stage)
+        output = model(**batch.inputs(), output_processor=self._summed_loss if fuses_loss(stage) else None)
+        return output, functools.partial(self._report, batch.weights, stage.training)
+
+    def _next_samples(self, samples: Any, stage: Any) -> Batch:
+        sides = [side for split, row in next(samples).tolist() for side in self._rows[Split(split)].sides(row)]
+        multiple = stage.tp_group.size() if self._config.sequence_parallel else 1
+        batch = Batch.of(sides, multiple, end_to_end=self._end_to_end)
+        set_actual_seq_len_list(batch.lengths and list(itertools.accumulate(batch.lengths.sizes)))
+        return batch
+
+
+class PreferenceStep(SampleStep):
+    """DPO, averaged over the pairs. The reference's activations travel down the pipeline beside the policy's."""
+
+    def __init__(self, *args: Any, beta: float, smoothing: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._beta, self._smoothing = beta, smoothing
+
+    def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
+        stage = unwrap_model(model)
+        batch = self._next_samples(samples, stage)
+        received: Sequence[Tensor | None] = [None, None]
+        if not stage.pre_process:
+            received = [half.contiguous() for half in stage.decoder.input_tensor.chunk(2, 1)]
+        # The reference goes first, so that its memory is free again before the policy's activations pile up.
+        stage.set_input_tensor(received[1])
+        reference = self._reference(stage, batch)
+        stage.set_input_tensor(received[0])
+        policy = model(**batch.inputs())
+        if not stage.post_process:
+            return torch.cat([policy, reference], 1), None
+        # Token by token, since the two sums would cancel.
+        gains = ((reference - policy) * batch.weights).flatten()
+        rewards = gains.new_zeros(max(2, batch.sequences)).index_add(0, batch.owners.flatten(), gains)
+        return self._beta * rewards, functools.partial(self._report_pairs, batch, stage.training)
+
+    @torch.no_grad()
+    def _reference(self, stage: Any, batch: Batch) -> Tensor:
+        with contextlib.ExitStack() as restoring:
+            restoring.callback(stage.train, stage.training)
+            stage.eval()
+            if isinstance(stage, AdaptedGPTModel):
+                restoring.enter_context(stage.without_adapters())
+                return stage(**batch.inputs())
+            return torch.func.functional_call(stage, stage.reference_weights, (), batch.inputs())
+
+    def _report_pairs(
+        self, batch: Batch, is_training: bool, rewards: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        margins = (rewards[0::2] - rewards[1::2])[: batch.sequences // 2]
+        losses = -F.logsigmoid(margins) * (1 - self._smoothing) - F.logsigmoid(-margins) * self._smoothing
+        loss, _, _ = self._report(batch.weights, is_training, losses.sum())
+        pairs = loss.new_full((), len(margins))
+        sums = {"lm loss": loss, "rewards/accuracies": (margins > 0).sum(), "rewards/margins": margins.sum()}
+        return loss, pairs.int(), {name: torch.stack([value.detach().float(), pairs]) for name, value in sums.items()}

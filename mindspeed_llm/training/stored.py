@@ -1,0 +1,112 @@
+"""Reading a distributed checkpoint's tensors one by one, in one process, whatever layout wrote it."""
+
+import collections
+import io
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_llm.digests import sampled_digest
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.layers.placement import Region
+from mindspeed_llm.models.gpt import FUSED_NORMS
+
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
+
+
+class _Fields:
+    """Stands in for every class that the metadata names, so that reading it runs no code."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+
+class _MetadataReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return torch.Size if (module, name) == ("torch", "Size") else _Fields
+
+
+class StoredWeights:
+    """Names are those of Megatron's parameters, with layers numbered through the whole model."""
+
+    kind = "checkpoint"
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.label, self.location = path, f"the checkpoint {path}", str(path.resolve())
+        if any(path.glob("mp_rank_*")):
+            raise UserError(
+                f"{self.label} has --ckpt-format torch, which cannot be read here. Continue the run for a step with "
+                "--ckpt-format torch_dist."
+            )
+        self._chunks: dict[str, list[tuple[torch.Size, Any]]] = collections.defaultdict(list)
+        try:
+            metadata = _MetadataReader(io.BytesIO((path / ".metadata").read_bytes())).load()
+            self._shapes = {
+                key: entry.size for key, entry in metadata.state_dict_metadata.items() if hasattr(entry, "size")
+            }
+            for index, place in metadata.storage_data.items():
+                if index.fqn in self._shapes:
+                    self._chunks[index.fqn].append((index.offset, place))
+        except Exception as error:
+            raise self._damaged(".metadata") from error
+
+    def digest(self) -> str:
+        return sampled_digest(sorted(self._path.glob("*.distcp")))
+
+    def has(self, name: str) -> bool:
+        return self._locate(name) is not None
+
+    def describe(self, name: str) -> str:
+        return name
+
+    def read(self, name: str, region: Region) -> Tensor:
+        return region.of(self.whole(name))
+
+    def whole(self, name: str) -> Tensor:
+        if (found := self._locate(name)) is None:
+            raise UserError(f"{self.label} has no {name}. Go back to an earlier one.")
+        key, layer = found
+        result, filled = None, 0
+        for offset, place in self._chunks[key]:
+            if layer is not None and offset[0] != layer:
+                continue
+            chunk = self._load(place)
+            if result is None:
+                result = chunk.new_empty(self._shapes[key] if layer is None else (1, *self._shapes[key][1:]))
+            starts = offset if layer is None else (0, *offset[1:])
+            result[tuple(slice(start, start + size) for start, size in zip(starts, chunk.shape, strict=True))] = chunk
+            filled += chunk.numel()
+        if result is None or filled != result.numel():
+            raise self._damaged(".metadata")
+        return result if layer is None else result[0]
+
+    def _locate(self, name: str) -> tuple[str, int | None] | None:
+        """A key, and the layer's index in it where all layers are stacked."""
+        spellings = [name, *(name.replace(separate, fused) for fused, separate in FUSED_NORMS.items())]
+        if name == "output_layer.weight":  # A tied head is stored once.
+            spellings.append("embedding.word_embeddings.weight")
+        for spelling in spellings:
+            if spelling in self._shapes:
+                return spelling, None
+            if (match := _LAYER.fullmatch(spelling)) and (key := f"decoder.layers.{match[2]}") in self._shapes:
+                return key, int(match[1])
+        return None
+
+    def _load(self, place: Any) -> Tensor:
+        name = Path(place.relative_path).name
+        try:
+            with (self._path / name).open("rb") as file:
+                file.seek(place.offset)
+                return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise self._damaged(name) from error
+
+    def _damaged(self, name: str) -> UserError:
+        return UserError(f"{self.label}: {name} is missing or damaged. Restore it, or go back to an earlier one.")
