@@ -9,5 +9,6 @@ if [ $# -eq 0 ]; then
     ruff format --check .
     mypy
     lint-imports
+    set -- --numprocesses 2 --dist loadfile
 fi
 pytest -q "$@"

@@ -8,13 +8,16 @@ os.environ.setdefault("MINDSPEED_LLM_DEVICE", "cpu")
 import pytest
 
 import mindspeed_llm.cli.jobs  # noqa: F401
-from tests.support import tiny
+from mindspeed_llm.layers import nf4
+from tests.support import tiny, tuning
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_process(tmp_path_factory):
     import megatron.core.tokenizers.text.libraries  # noqa: F401
-    import torch.utils.tensorboard  # noqa: F401
+    import torch.utils.tensorboard
+
+    nf4.quantize(torch.ones(1, 64))  # Imports bitsandbytes the way that fetches nothing, before any oracle does.
 
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
@@ -32,3 +35,27 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return tiny.save_jsonl(tmp_path_factory.mktemp("data") / "corpus.jsonl", tiny.texts(60))
+
+
+@pytest.fixture(scope="session")
+def chat_llama(tmp_path_factory):
+    """Under TP2 every shard's width is a multiple of 64, so its 4-bit codes do not depend on the layout."""
+    folder = tmp_path_factory.mktemp("chat")
+    tiny.save_llama(folder, intermediate_size=128, tie_word_embeddings=True, attention_bias=True)
+    (folder / "chat_template.jinja").write_text(tuning.TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def adapter(chat_llama, tmp_path_factory):
+    return tuning.save_adapter(chat_llama, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return tuning.save_records(tmp_path_factory.mktemp("chats") / "chats.jsonl", tuning.chats(23))
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return tuning.save_records(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", tuning.pairs(13))

@@ -74,7 +74,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
     ("extra", "ranks", "says"),
     [
         (("--data-path", "nowhere.txt"), 2, "there is no file nowhere.txt"),
-        (("--data-path", ROOT / "tests"), 1, "is a folder"),
+        (("--data-path", ROOT / "examples"), 1, "holds no JSON"),
         (("--hf-model", "./nowhere"), 1, "no such folder"),
         (("--load", "nowhere"), 1, "there is no checkpoint"),
         (TP2, 1, "Use --nproc 2"),
@@ -94,6 +94,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
         (("--defer-embedding-wgrad-compute",), 1, "--defer-embedding-wgrad-compute"),
         (("--transformer-impl", "transformer_engine"), 1, "needs TransformerEngine"),
         (("--context-parallel-size", 2), 2, "--context-parallel-size is not supported yet"),
+        (("--rope-scaling-factor", 4), 1, "without --use-rope-scaling"),
         (("--openai-gelu",), 1, "would be ignored"),
         (("--reset-position-ids",), 1, "would be ignored"),
         (("--recompute-granularity", "full"), 1, "Megatron refuses these flags"),

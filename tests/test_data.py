@@ -60,7 +60,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "line 3: this is not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("a.txt", "cut".encode("utf-16")[:-1], "encoding is damaged"),
-        ("a.parquet", b"PAR1", "not supported"),
+        ("a.parquet", b"PAR1", "not a whole Parquet file"),
+        ("a.xlsx", b"PK", "not supported"),
     ],
 )
 def test_a_broken_record_is_named(tmp_path, name, content, says):

@@ -72,7 +72,8 @@ def test_with_nothing_switched_on_it_is_only_a_lookup():
     def check():
         layer = embedding()
         assert list(layer.state_dict()) == ["weight"]
-        assert layer(torch.tensor([[1]])).grad_fn.next_functions[-1][0].variable is layer.weight
+        output = layer(torch.tensor([[1]]))
+        assert output.grad_fn.next_functions[-1][0].variable is layer.weight
 
     on_ranks(check)
 

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf import loading
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.hf.sharding import row_runs, shard_ranges
+from mindspeed_llm.hf.sharding import row_runs
 from mindspeed_llm.layers.parallel_linear import even_slices
+from mindspeed_llm.layers.placement import shard_ranges
 from tests.support.commands import PP2, TP2, assert_refused, evaluate
 
 

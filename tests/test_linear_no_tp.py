@@ -10,6 +10,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from mindspeed_llm.import_hooks import around_import
 from mindspeed_llm.layers import LinearNoTP
 from tests.support.ranks import assert_close, config, from_all_ranks, my_shard, on_ranks, relative_error
+from tests.support.tuning import decode_nf4
 
 PACKED_KEYS = {"weight", "weight.absmax", "weight.quant_map", "weight.quant_state.bitsandbytes__nf4"}
 NESTED_KEYS = {"weight.nested_absmax", "weight.nested_quant_map"}
@@ -29,12 +30,8 @@ def quantized(double=False, **options):
 
 
 def decode_by_hand(layer):
-    """Two codes a byte, high nibble first; one scale for each 64."""
-    state = layer.state_dict()
-    packed, count = state["weight"].flatten().long(), layer.in_features * layer.out_features
-    codes = torch.stack([packed >> 4, packed & 15], 1).flatten()[:count]
-    values = state["weight.quant_map"][codes] * state["weight.absmax"].repeat_interleave(64)[:count]
-    return values.view(layer.out_features, layer.in_features)
+    state, shape = layer.state_dict(), (layer.out_features, layer.in_features)
+    return decode_nf4(state["weight"], state["weight.quant_map"], state["weight.absmax"], shape)
 
 
 def test_a_module_spec_builds_it_with_megatrons_keywords():

@@ -8,14 +8,15 @@ from tests.support import tiny
 from tests.support.commands import (
     PP2,
     RECOMPUTE,
+    SCRATCH_MODEL,
     SHARDED,
     SHORT_RUN,
     SP,
     TP2,
-    Run,
     assert_refused,
     assert_same_run,
     evaluate,
+    joined,
     pretrain,
     saved_tensors,
 )
@@ -23,10 +24,6 @@ from tests.support.commands import (
 DROPOUT = ("--hidden-dropout", 0.1, "--attention-dropout", 0.1)
 # Eight steps cross the end of the corpus's first epoch.
 RUN = (*SHORT_RUN, "--train-iters", 8, "--eval-interval", 4, "--embed-layernorm", "--make-vocab-size-divisible-by", 100)
-
-
-def joined(first, second):
-    return Run(0, "", "", first.metrics + second.metrics)
 
 
 @pytest.mark.parametrize(
@@ -179,3 +176,28 @@ def test_legacy_checkpoint_with_other_keys_is_an_error(llama, corpus, tmp_path):
     torch.save(state, path)
     says = ["it lacks decoder.final_layernorm.weight", "no place for decoder.final_norm.weight"]
     assert_refused("pretrain", *flags, "--load", tmp_path, "--finetune", says=says)
+
+
+@pytest.mark.parametrize(
+    ("first_only", "later"),
+    [
+        (("--lr-warmup-iters", 3, "--lr-warmup-init", 5e-4, "--eod-mask-loss", "--reset-attention-mask"), ()),
+        (("--decoupled-lr", 1e-2, "--decoupled-min-lr", 0, "--lr-decay-style", "constant"), ("--train-iters", 5)),
+        (("--optimizer", "sgd", "--lr", 0.1), ()),
+    ],
+    ids=["loss-and-warm-up", "decoupled-rate-extended", "sgd"],
+)
+def test_going_back_to_a_checkpoint_keeps_what_shapes_the_steps(llama, corpus, tmp_path, first_only, later):
+    data = ("--data-path", corpus, "--micro-batch-size", 2, "--save", tmp_path)
+    unbroken = pretrain("--hf-model", llama, *data, *SHORT_RUN, "--train-iters", 4, "--save-interval", 2, *first_only)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    resumed = pretrain(*data, *later)
+    assert resumed.series("loss")[:2] == unbroken.series("loss")[2:]
+    assert "allowlist" not in resumed.stderr
+
+
+def test_resumes_that_cannot_work_are_refused(llama, corpus, tmp_path):
+    run = ("--data-path", corpus, *SHORT_RUN, "--save", tmp_path)
+    pretrain(*SCRATCH_MODEL, "--num-experts", 2, "--tokenizer-model", llama, *run, "--train-iters", 1)
+    assert_refused("pretrain", *run, "--expert-model-parallel-size", 2, ranks=2, says="--no-load-optim")
+    assert_refused("pretrain", *run, "--ckpt-step", 1, says="Add --load")

@@ -44,7 +44,8 @@ def attempt(command, *flags, ranks=1, before=None):
         def run():
             if before is not None:
                 before()
-            main([command, "--metrics-file", str(metrics), *map(str, flags)])
+            recording = [] if command in ("export", "preprocess") else ["--metrics-file", str(metrics)]
+            main([command, *recording, *map(str, flags)])
 
         outcome = fork_ranks(run, ranks)
         lines = metrics.read_text().splitlines() if metrics.exists() else []
@@ -59,6 +60,19 @@ def succeed(command, *flags, **options):
 
 def pretrain(*flags, **options):
     return succeed("pretrain", *flags, **options)
+
+
+def finetune(*flags, **options):
+    return succeed("finetune", *flags, **options)
+
+
+def export(checkpoint, output, *flags):
+    succeed("export", "--load", checkpoint, "--output", output, *flags)
+    return output
+
+
+def joined(first, second):
+    return Run(0, "", "", first.metrics + second.metrics)
 
 
 def evaluate(*flags, **options):
