@@ -1,13 +1,13 @@
 """Time us and our peers in turn, each case in its own process, and print the ratios.
 
-    python scripts/benchmark.py [head] [step] [--rounds N] [--fp32] [--device cpu]
+    python scripts/benchmark.py [head] [step] [qlora] [--rounds N] [--fp32] [--device cpu]
 
 head: the output layer and its loss, forward and backward, for 4,096 tokens, width 1,024 and 151,936 words.
 step: a whole training step of SmolLM2-135M on 2 x 1,024 tokens, with fused AdamW and no recomputation.
+qlora: the same step with a 4-bit base, and adapters of rank 16 on every linear.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import platform
@@ -19,10 +19,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import peers
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from mindspeed_llm import device
 from mindspeed_llm.cli.allocator import lean_environment
@@ -45,31 +44,6 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
             torch.accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
-
-
-class WidenedProducts(TorchDispatchMode):
-    """Gives a peer what we do on a CPU without bf16 instructions, where torch's own products are up to 60 times slower.
-
-    Tensors stay in bf16. A product is widened a block of rows at a time, so that the peer's memory stays its own.
-    """
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
-        widened = name in ("mm", "bmm", "baddbmm") or "flash_attention" in name
-        if not (widened and args[0].dtype == torch.bfloat16):
-            return operator(*args, **kwargs)
-        if name == "mm" and not kwargs:
-            left, right = args[0], args[1].float()
-            result, rows = left.new_empty(len(left), right.size(1)), max(256, 2**23 // max(right.shape))
-            for start in range(0, len(left), rows):
-                result[start : start + rows] = left[start : start + rows].float() @ right
-            return result
-        if "out" in kwargs:
-            return kwargs["out"].copy_(self.__torch_dispatch__(operator.overloadpacket.default, types, args))
-        results = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
-        if name.endswith("for_cpu"):  # The second result is a log-sum-exp, which is always fp32.
-            return results[0].bfloat16(), results[1]
-        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, results)
 
 
 def time_head(loss_of: Callable[..., torch.Tensor], dtype: torch.dtype, repeats: int) -> Figures:
@@ -104,12 +78,10 @@ def plain_head(dtype: torch.dtype, repeats: int) -> Figures:
     )
 
 
-def transformers_step(dtype: torch.dtype, repeats: int) -> Figures:
-    from transformers import AutoModelForCausalLM
-
+def transformers_step(dtype: torch.dtype, repeats: int, *, qlora: bool = False) -> Figures:
     where = device.current().torch_device()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(where).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    model = peers.load(MODEL, dtype, qlora=qlora)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
     tokens = torch.randint(model.config.vocab_size, (BATCH, SEQUENCE), device=where)
 
     def work() -> None:
@@ -141,6 +113,10 @@ CASES: dict[str, dict[str, Callable[[torch.dtype, int], Figures]]] = {
         "transformers": transformers_step,
         "Megatron (--no-fast-path)": lambda dtype, repeats: our_step(dtype, repeats, "--no-fast-path"),
     },
+    "qlora": {
+        OURS: lambda dtype, repeats: our_step(dtype, repeats, "--qlora"),
+        "transformers + PEFT + bitsandbytes": lambda dtype, repeats: transformers_step(dtype, repeats, qlora=True),
+    },
 }
 
 
@@ -164,7 +140,7 @@ def describe_machine(dtype: torch.dtype) -> None:
     seconds = median_seconds(lambda: matrix @ matrix, 9)
     print(f"torch's matrix product in {matrix.dtype}: {2 * 2048**3 / seconds / 1e9:,.0f} GFLOP/s")
     if here.product_dtype(dtype) != dtype:
-        print("This CPU has no bf16 products, so they are widened to fp32, for the peers as for us.")
+        print("This CPU has no bf16 products, so we widen them to fp32. So do the peers, unless --stock-peers.")
 
 
 def print_table(work: str, results: dict[str, list[Figures]]) -> None:
@@ -184,24 +160,24 @@ def print_table(work: str, results: dict[str, list[Figures]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("works", nargs="*", metavar="WORK", help="head, step, or both (the default)")
+    parser.add_argument("works", nargs="*", metavar="WORK", help="head, step or qlora (default: all)")
     parser.add_argument("--rounds", type=int, default=2, help="how often each case gets its turn (default: 2)")
     parser.add_argument("--repeats", type=int, default=2, help="timed passes per turn, after a warm-up (default: 2)")
     parser.add_argument("--fp32", action="store_true", help="instead of bf16")
+    parser.add_argument("--stock-peers", action="store_true", help="never widen the peers' products")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--case", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if set(options.works) - set(CASES) or min(options.rounds, options.repeats) < 1:
-        parser.error("WORK is head or step, and the counts are above 0")
+        parser.error("WORK is head, step or qlora, and the counts are above 0")
     device.select(options.device)
     dtype = torch.float32 if options.fp32 else torch.bfloat16
     if options.case:
-        widens = options.case != OURS and device.current().product_dtype(dtype) != dtype
-        with WidenedProducts() if widens else contextlib.nullcontext():
+        with peers.best_products(dtype, enabled=options.case != OURS and not options.stock_peers):
             print(json.dumps(CASES[options.works[0]][options.case](dtype, options.repeats)))
         return
     describe_machine(dtype)
-    shared = ["--repeats", str(options.repeats), *(["--fp32"] if options.fp32 else [])]
+    shared = ["--repeats", str(options.repeats), *["--fp32"] * options.fp32, *["--stock-peers"] * options.stock_peers]
     for work in options.works or CASES:
         results: dict[str, list[Figures]] = {case: [] for case in CASES[work]}
         for number in range(1, options.rounds + 1):
