@@ -1,6 +1,7 @@
 """The peers that the benchmark and the long checks compare with."""
 
 import contextlib
+import importlib
 import sys
 from typing import Any
 
@@ -13,7 +14,10 @@ from mindspeed_llm import device
 
 def load(name: str, dtype: torch.dtype, *, qlora: bool) -> Any:
     """A transformers model for training. With `qlora`, in NF4 and with PEFT's adapters at our default settings."""
-    sys.modules["kernels"] = None  # On some CPUs, bitsandbytes would download and run a kernel.
+    # On some CPUs, importing bitsandbytes would download and run a kernel.
+    sys.modules["kernels"] = None
+    importlib.import_module("bitsandbytes")
+    del sys.modules["kernels"]
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     if not qlora:
@@ -21,7 +25,7 @@ def load(name: str, dtype: torch.dtype, *, qlora: bool) -> Any:
     from peft import LoraConfig, get_peft_model
 
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=nf4)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, quantization_config=nf4, use_kernels=False)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # Or one evaluation would zero all later gradients.
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
@@ -50,7 +54,11 @@ class WidenedProducts(TorchDispatchMode):
             return result
         if "out" in kwargs:
             return kwargs["out"].copy_(self.__torch_dispatch__(operator.overloadpacket.default, types, args))
-        results = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+        results = operator(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
         if name.endswith("for_cpu"):  # The second result is a log-sum-exp, which is always fp32.
             return results[0].bfloat16(), results[1]
         return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, results)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

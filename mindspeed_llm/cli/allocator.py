@@ -1,8 +1,8 @@
 """Keeping glibc's heap from fragmenting under a CPU's tensors.
 
-Aligning a tensor leaves crumbs on both sides of it. glibc's per-thread cache holds on to them, so the freed tensor can
-never merge with its neighbours, nor hold another of its own size. That wastes about half as much again as the
-activations take. The cache can be switched off only when a process starts.
+Aligning a tensor leaves crumbs on both sides of it. glibc's caches of small blocks hold on to them, so the freed
+tensor can never merge with its neighbours, nor hold another of its own size. That wastes over half as much again as
+the activations take. The per-thread cache can be switched off only when a process starts.
 """
 
 import os
@@ -15,11 +15,11 @@ _VARIABLE, _SETTING = "GLIBC_TUNABLES", "glibc.malloc.tcache_count"
 
 
 def lean_environment() -> dict[str, str]:
-    """This process's environment with the cache off, unless the user has chosen, or tensors may live elsewhere."""
+    """This process's environment with the caches off, unless the user has chosen, or tensors may live elsewhere."""
     tunables = os.environ.get(_VARIABLE, "")
     if _SETTING in tunables or platform.libc_ver()[0] != "glibc" or device.has_driver():
         return dict(os.environ)
-    return os.environ | {_VARIABLE: f"{tunables}:{_SETTING}=0".lstrip(":")}
+    return os.environ | {_VARIABLE: f"{tunables}:{_SETTING}=0:glibc.malloc.mxfast=0".lstrip(":")}
 
 
 def restart_without_thread_cache() -> None:

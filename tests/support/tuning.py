@@ -69,7 +69,7 @@ def load(folder, adapter=None, *, quantized=False):
     options = {}
     if quantized:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-        options = {"quantization_config": nf4}
+        options = {"quantization_config": nf4, "use_kernels": False}
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     for module in model.modules():
         # On some CPUs bitsandbytes would repack the weight at the first evaluation, and spoil it.
