@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Continues pretraining SmolLM2-135M over two ranks, and shows the validation loss before and after.
+# Continues pretraining SmolLM2-135M over two ranks, and shows the validation loss before and after. Then fine-tunes
+# the result with QLoRA over two pipeline stages, and exports it as a Hugging Face model.
 #   scripts/quickstart.sh [FILE] [FLAGS]
 # FILE is text or JSON Lines; without it, the text is Python's language reference. FLAGS go to `mindspeed-llm pretrain`.
 set -euo pipefail
@@ -33,16 +34,40 @@ fi
 device=$(python -c 'import torch; print("cuda" if torch.cuda.device_count() >= 2 else "cpu")')
 mindspeed-llm pretrain --nproc 2 --device "$device" \
     --hf-model HuggingFaceTB/SmolLM2-135M --data-path "$text" --split 95,5,0 \
-    --seq-length 256 --micro-batch-size 2 --train-iters 20 --lr 1e-4 \
+    --seq-length 256 --micro-batch-size 2 --train-iters 10 --lr 1e-4 \
     --eval-at-start --eval-samples 16 \
     --metrics-file "$run/metrics.jsonl" --save "$run/checkpoint" --no-save-optim "$@"
 
-python - "$run/metrics.jsonl" <<'PYTHON'
+# Questions about the standard library, answered by its docstrings.
+python - "$run/questions.jsonl" <<'PYTHON'
+import json, math, operator, os, random, sys
+
+records = [
+    {"question": f"What does {module.__name__}.{name} do?", "answer": function.__doc__.strip().split("\n\n")[0]}
+    for module in (math, operator, os)
+    for name, function in sorted(vars(module).items())
+    if type(function) is type(len) and function.__doc__ and not name.startswith("_")
+]
+with open(sys.argv[1], "w") as file:
+    file.writelines(json.dumps(record) + "\n" for record in random.Random(0).sample(records, 100))
+PYTHON
+
+echo
+mindspeed-llm finetune --nproc 2 --device "$device" --pipeline-model-parallel-size 2 \
+    --load "$run/checkpoint" --data-path "$run/questions.jsonl" --split 80,20,0 --qlora \
+    --micro-batch-size 2 --global-batch-size 8 --epochs 1 --lr 1e-3 \
+    --eval-at-start --metrics-file "$run/qlora-metrics.jsonl" --save "$run/qlora"
+mindspeed-llm export --load "$run/qlora" --output "$run/model"
+
+python - "$run" <<'PYTHON'
 import json, sys
 
-losses = [line["validation_loss"] for line in map(json.loads, open(sys.argv[1])) if "validation_loss" in line]
-if len(losses) > 1:
-    print(f"\nValidation loss: {losses[0]:.4f} before, {losses[-1]:.4f} after.")
+print()
+for what, name in (("Pretraining", "metrics"), ("QLoRA", "qlora-metrics")):
+    lines = map(json.loads, open(f"{sys.argv[1]}/{name}.jsonl"))
+    losses = [line["validation_loss"] for line in lines if "validation_loss" in line]
+    if len(losses) > 1:
+        print(f"{what}: validation loss {losses[0]:.4f} before, {losses[-1]:.4f} after.")
 PYTHON
-echo "The model and its metrics are in $run. To score other text with it:"
-printf '  %q evaluate --load %q --data-path FILE\n' "$venv/bin/mindspeed-llm" "$run/checkpoint"
+echo "The Hugging Face model is in $run/model, beside the checkpoints and metrics. To score other data with it:"
+printf '  %q evaluate --hf-model %q --data-path FILE\n' "$venv/bin/mindspeed-llm" "$run/model"
