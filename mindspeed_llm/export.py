@@ -89,9 +89,18 @@ class Exporter:
             "dtype": str(dtype).removeprefix("torch."),
             "max_position_embeddings": self._record.defaults["max_position_embeddings"],
         }
-        for name, content in (self._files | {"config.json": config}).items():
+        for name, content in (self._files | {"config.json": config} | self._stopping_config()).items():
             writing.write_json(folder / Path(name).name, content)
         self._copy_tokenizer(folder)
+
+    def _stopping_config(self) -> dict[str, Any]:
+        """A base model does not know that a chat template's terminator ends an answer."""
+        tokens = {name: self._config.get(name) for name in ("bos_token_id", "eos_token_id")}
+        config = self._files.get("generation_config.json", tokens)
+        known = config.get("eos_token_id")
+        known = known if isinstance(known, list) else [] if known is None else [known]
+        added = [token for token in self._record.terminators if token not in known]
+        return {"generation_config.json": config | {"eos_token_id": known + added}} if added else {}
 
     def _tensors_of(
         self, weight: Weight, source: Source, quantization: Quantization | None

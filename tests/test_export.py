@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests.support import tiny, tuning
 from tests.support.commands import (
@@ -18,6 +19,7 @@ from tests.support.commands import (
     export,
     finetune,
     pretrain,
+    succeed,
 )
 from tests.support.ranks import assert_close
 
@@ -151,3 +153,19 @@ def test_export_refuses_what_it_cannot_do_and_overwrites_nothing(llama, data, tm
     shard.write_bytes(shard.read_bytes()[:1000])
     assert_refused("export", "--load", out, "--output", model, says="missing or damaged")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "odd", "out"]
+
+
+def test_the_template_and_its_terminator_travel_with_the_weights(data, tmp_path):
+    base, prepared = tiny.save_llama(tmp_path / "base"), ("--data-path", tmp_path / "tokens")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    template = tuning.TEMPLATE.replace("</s>", "<end>")
+    succeed("preprocess", "--hf-model", base, *data, "--chat-template", template, "--output-prefix", prepared[1])
+    assert_refused("finetune", "--hf-model", base, *prepared, *TEMPLATE, says="another chat template")
+    finetune("--hf-model", base, *prepared, *RUN, "--lora-r", 2, "--save", tmp_path / "out")
+    model = export(tmp_path / "out", tmp_path / "model")
+    assert (model / "chat_template.jinja").read_text() == template
+    assert json.loads((model / "generation_config.json").read_text())["eos_token_id"] == [tiny.EOS, len(tokenizer) - 1]
+    adapter = export(tmp_path / "out", tmp_path / "adapter", "--adapter")
+    assert evaluate("--lora-load", adapter, *data) == evaluate("--load", tmp_path / "out", *data)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from mindspeed_llm.layers import FlashAttention
 from tests.support import tiny, tuning
 from tests.support.commands import PP2, SP, TP2, assert_refused, assert_same_run, evaluate, export, finetune, pretrain
 
@@ -114,6 +115,38 @@ def test_samples_of_very_different_lengths_weigh_by_tokens(chat_llama, tmp_path)
         assert_follows(finetune(*flags, "--micro-batch-size", micro_batch, ranks=ranks), *expected)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_micro_batches_can_weigh_alike(chat_llama, tmp_path, ranks):
+    flags = ("--hf-model", chat_llama, "--data-path", tuning.save_records(tmp_path / "a.jsonl", CHATS[:4]))
+    flags += ("--split", "100,0,0", "--global-batch-size", 4, *tuning.PLAIN_ADAM)
+
+    def mean_of_means(model):
+        return sum(tuning.answer_loss(model, [chat])[0] for chat in CHATS[:4]) / 4
+
+    run = finetune(*flags, "--loss-per-micro-batch", ranks=ranks)
+    assert_follows(run, *tuning.train(tuning.load(chat_llama), mean_of_means, 1))
+
+
+def test_plain_attention_runs_when_asked_for(adapter, few_chats):
+    flags = ("--lora-load", adapter, "--data-path", few_chats, *WHOLE_BATCHES)
+    run = finetune(*flags, "--attention-backend", "unfused", before=lambda: delattr(FlashAttention, "forward"))
+    assert "Megatron's own attention because of --attention-backend" in run.stdout
+    assert_same_run(run, finetune(*flags))
+
+
+def test_a_4_bit_base_survives_megatrons_checks_of_the_replicas(chat_llama, few_chats):
+    checks = ("--data-parallel-random-init", "--check-weight-hash-across-dp-replicas-interval", 1)
+    assert finetune("--hf-model", chat_llama, "--qlora", "--data-path", few_chats, *checks, ranks=2).series("loss")
+
+
+def test_a_dpo_checkpoint_remembers_its_objective(chat_llama, pairs, tmp_path):
+    data = ("--data-path", pairs)
+    finetune("--hf-model", chat_llama, *data, "--stage", "dpo", "--dpo-beta", 0.5, "--lr", 1e-4, "--save", tmp_path)
+    scoring = ("--load", tmp_path, *data, "--stage", "dpo")
+    assert evaluate(*scoring) == evaluate(*scoring, "--dpo-beta", 0.5) != evaluate(*scoring, "--dpo-beta", 0.1)
+    assert finetune("--load", tmp_path, *data, "--epochs", 2).series("reward_margin")
+
+
 def test_an_epoch_takes_each_sample_once_in_a_new_order(chat_llama, few_chats):
     run = finetune(
         *("--hf-model", chat_llama, "--data-path", few_chats, "--split", "100,0,0"),
@@ -131,7 +164,7 @@ def test_long_records_are_counted_aloud_and_never_train_on_nothing(chat_llama, t
     flags = ("--hf-model", chat_llama, "--data-path", tuning.save_records(tmp_path / "a.jsonl", records))
     run = finetune(*flags, "--seq-length", 16)
     assert "1 truncated at --seq-length, 1 skipped because the answer begins past" in run.stdout
-    assert "1 record(s) without an answer skipped" in run.stdout
+    assert "1 record(s) without a question or a good answer skipped" in run.stdout
     assert run.series("tokens") == [3 + 9]
     assert_refused("finetune", *flags, "--seq-length", 7, ranks=2, says="every answer begins past --seq-length 7")
 
@@ -188,6 +221,10 @@ def test_16_bit_adapters_follow_fp32(adapter, few_chats, pairs, precision, stage
         (("--dpo-beta", 0.3), "without --stage dpo"),
         (("--stage", "dpo"), "line 1: --stage dpo needs"),
         (("--epochs", 1, "--train-iters", 1), "only one of"),
+        (("--lr-warmup-iters", 10), "the schedule's 1 steps"),
+        (("--iterations-to-skip", 1), "does not apply to samples"),
+        (("--qlora-save-dequantize",), "without --qlora"),
+        (("--attention-backend", "flash", "--no-fast-path"), "--attention-backend flash"),
         (("--epochs", 0), "--epochs"),
         (("--eod-mask-loss",), "does not apply to samples"),
         (("--map-keys", "Q=question"), "'Q' is not one of"),

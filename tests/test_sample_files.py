@@ -75,6 +75,14 @@ def turns(example):
             ('{"messages": "log", "tags": {"role_tag": "who", "content_tag": "says", "user_tag": "me"}}',),
             ["u:Q a:A*"],
         ),
+        ({"question": "Q", "context": "C", "answer": "A", "system_prompt": "S"}, (), ["s:S u:Q\nC a:A*"]),
+        ({"prompt": "Q", "input": "I", "output": "A"}, (), ["u:Q\nI a:A*"]),
+        ({"instruction": "Q", "output": "old", "fixed": "A"}, ("response=fixed",), ["u:Q a:A*"]),
+        ({"prompt": "Q", "system": "", "chosen": "A", "rejected": "B"}, (), ["u:Q a:A*", "u:Q a:B*"]),
+        ({"prompt": repr([ASKED]), "completion": '[{"content": "A", "role": "assistant"}]'}, (), ["u:Q a:A*"]),
+        ({"prompt": "Q", "completion": '{"role": "nurse"}'}, (), [("Q", '{"role": "nurse"}')]),
+        ({"prompt": "Q", "completion": "A", "label": False}, (), [("", "")]),
+        ({"question": None, "answer": "A"}, (), [("", "")]),
         ({"version": 1, "data": [{"question": "Q", "answer": "A"}]}, (), ["u:Q a:A*"]),
     ],
 )
@@ -173,6 +181,7 @@ GOOD = b'{"question": "Q", "answer": "A"}\n'
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: .* needs 'role' and 'content'"),
         ("a.json", b"[\n" + GOOD + b"," + GOOD, "line 4: the file ends inside its array"),
         ("a.json", b"[\n" + GOOD + b',{"question": "cut', "line 3: this is not valid JSON"),
+        ("a.jsonl", b'{"problem": "Q", "chosen": "A", "rejected": "B"}', "line 1: .* no prompt that we know"),
         ("a.jsonl.gz", gzip.compress(GOOD * 100)[:-12], "cannot be read to its end"),
         ("a.csv", b'question,answer\n"a\nb",c\nd,e,f\n', "line 4: this row has 3 cells"),
         ("a.csv", b'question,answer\na,b\nc,"open\nd,e\n', "line 3: this is not valid CSV"),
@@ -193,6 +202,25 @@ def test_a_misspelt_optional_column_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(GOOD)
     with pytest.raises(UserError, match="'sytsem'"):
         examples_in(tmp_path / "a.jsonl", "system=sytsem")
+
+
+def test_a_mapped_key_that_the_format_has_no_use_for_is_refused(tmp_path):
+    path = tuning.save_records(tmp_path / "a.jsonl", [{"messages": [ASKED, ANSWERED], "passage": "P"}])
+    with pytest.raises(UserError, match="has no context"):
+        examples_in(path, "context=passage")
+
+
+def test_parquet_adds_no_null_arguments(tmp_path):
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"x": 1}, {"y": "s"})]
+    rows = [{"messages": [ASKED, turn("assistant", None) | {"tool_calls": [call]}]} for call in calls]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [each.messages[1]["tool_calls"][0]["function"] for (each,) in examples_in(tmp_path / "a.parquet")] == calls
+
+
+def test_held_out_files_beside_unnamed_ones_are_not_trained_on(tmp_path):
+    for name in ("data.jsonl", "eval.jsonl"):
+        (tmp_path / name).touch()
+    assert Sources.find("--data-path", [str(tmp_path)], ("train",)).places == [[tmp_path / "data.jsonl"]]
 
 
 def test_a_folder_or_a_hub_dataset_gives_the_wanted_split(tmp_path, monkeypatch):

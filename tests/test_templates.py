@@ -43,12 +43,13 @@ def base_tokenizer():
     return tokenizer
 
 
-def encoded(template, example):
+def encoded(template, example, expect_whole=True):
     """The whole text, and the trained parts."""
     encoder = Encoder.__new__(Encoder)
     encoder.hugging_face, encoder._adds_special_tokens = copy.copy(base_tokenizer()), True
     encoder.hugging_face.chat_template = template and (TEMPLATES / f"{template}.jinja").read_text()
-    runs = ChatEncoder(encoder).encode(example)
+    runs, is_whole = ChatEncoder(encoder).encode(example)
+    assert is_whole == expect_whole
     return [id for run in runs for id in run], [encoder.decode(run) for run in runs[1::2]]
 
 
@@ -111,3 +112,11 @@ def test_a_completion_takes_no_template_and_gets_one_bos_and_one_eos(opening, en
     ids, trained = encoded("qwen3", Completion(f"{opening}The sky is ", f"blue{ending}"))
     assert text_of(ids) == "<|begin_of_text|>The sky is blue<|im_end|>"
     assert trained == [" blue<|im_end|>"]
+
+
+@pytest.mark.parametrize("template", ["deepseek_r1_distill", "llama3"])
+def test_reasoning_that_a_template_drops_is_noticed(template):
+    answer = turn("assistant", "Four.") | {"reasoning_content": "Two and two."}
+    if template != "llama3":
+        answer = turn("assistant", "<think>Two and two.</think>Four.")
+    assert "Two" not in encoded(template, Conversation([turn("user", "2+2"), answer], []), expect_whole=False)[1][0]

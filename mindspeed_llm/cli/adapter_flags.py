@@ -32,6 +32,7 @@ def route_lora_load(arguments: Arguments) -> PeftAdapter | None:
         args.base, args.load, args.finetune = args.base or args.load, args.lora_load, True
         return None
     adapter = PeftAdapter(args.lora_load)
+    args.chat_template = args.chat_template or adapter.chat_template
     if not (args.hf_model or args.load):
         args.hf_model = adapter.base
     return adapter
@@ -43,8 +44,9 @@ def settle_adapter(arguments: Arguments, start: Start, loaded: PeftAdapter | Non
     if stored and loaded and not start.is_own_run:
         raise UserError(f"--load {args.load} has adapters of its own. Leave out --lora-load.")
     given = stored or (loaded and loaded.settings)
-    if args.qlora_double_quant and not (args.qlora or (given and given.quantization)):
-        raise UserError("--qlora-double-quant would be ignored without --qlora. Add that, or leave it out.")
+    for name in ("qlora_double_quant", "qlora_save_dequantize"):
+        if arguments.given(name) and not (args.qlora or (given and given.quantization)):
+            raise UserError(f"{arguments.flag(name)} would be ignored without --qlora. Add that, or leave it out.")
     if not (given or args.lora_r or args.qlora):
         if unused := [arguments.flag(name) for name in _NEED_ADAPTERS if arguments.given(name)]:
             raise UserError(f"{unused[0]} would be ignored without adapters. Add --lora-r N or --qlora.")

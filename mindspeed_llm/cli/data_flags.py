@@ -88,9 +88,21 @@ def load_corpora(arguments: Arguments, sources: list[Sources], encoder: Encoder,
         setattr(args, each.flag.removeprefix("--").replace("-", "_"), corpus.as_flag_value())
         if any(file.total < 2 for file in corpus.files):
             raise UserError(f"{each.flag}: a corpus needs at least two tokens. Give more text.")
-        # Through Megatron's tokenizer it reaches the checkpoint, and from there the exported model.
-        args.chat_template = args.chat_template or corpus.default_template
+    _adopt_template(arguments, corpora)
     return corpora
+
+
+def _adopt_template(arguments: Arguments, corpora: dict[str, Corpus]) -> None:
+    """Through Megatron's tokenizer, the data's template reaches the checkpoint, and from there the exported model."""
+    args = arguments.args
+    used = [each.chat_template for corpus in corpora.values() for each in corpus.manifests if each.chat_template]
+    if any(template != (args.chat_template or used[0]) for template in used):
+        raise UserError(
+            "some of the data was preprocessed with another chat template than this run's. "
+            "Give the same --chat-template, or the raw files."
+        )
+    if used and isinstance(used[0], str):
+        args.chat_template = used[0]
 
 
 def settle_split(arguments: Arguments, has_data: Callable[[Share], bool]) -> list[Share | None]:

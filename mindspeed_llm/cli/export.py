@@ -44,7 +44,10 @@ def run(options: Namespace) -> None:
     what = "adapter" if options.adapter else "model"
     console.say(f"wrote the {what} of iteration {checkpoint.iteration} to {options.output}")
     if options.adapter and exporter.adapter and exporter.adapter.quantization:
-        console.say("note: it was trained on a 4-bit base, so load its base in NF4 too.")
+        console.say(
+            "note: it was trained on a 4-bit base, so load its base in NF4 too. With double quantisation, or shards "
+            "off block edges, that gives slightly other codes; a merged export is exact."
+        )
 
 
 def _move_into_place(partial: Path, output: Path) -> None:

@@ -98,6 +98,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where records keep text (default: text)")
     add("--eval-at-start", action="store_true", help="validate before the first step too")
     add("--eval-samples", type=_positive, default=256, metavar="N", help="sequences per validation (default: 256)")
+    add("--loss-per-micro-batch", action="store_true", help="weigh micro-batches alike, not tokens, as MindSpeed does")
     add("--no-fast-path", action="store_false", dest="fast_path", help="use Megatron's own layers, for comparison")
 
     if with_samples:

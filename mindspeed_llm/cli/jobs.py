@@ -127,7 +127,6 @@ def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
             "num_workers": device.current().data_workers if args.stage == "pretrain" else 0,
             "rerun_mode": "disabled",
             "dist_ckpt_optim_fully_reshardable": True,
-            "calculate_per_token_loss": True,
             # The loss is a sum until the step ends, so fp16 needs a smaller scale and a wider buffer.
             "initial_loss_scale": 2.0**10,
             "accumulate_allreduce_grads_in_fp32": args.fp16,
@@ -172,13 +171,21 @@ def _configure(
     args.linear_fp8_format = None
     if args.transformer_impl == "local":
         args.linear_fp8_format, args.fp8 = args.fp8, None
+    args.calculate_per_token_loss = not args.loss_per_micro_batch
+    if args.train_iters and args.lr_warmup_iters >= (args.lr_decay_iters or args.train_iters):
+        raise UserError(
+            f"--lr-warmup-iters {args.lr_warmup_iters} is not less than the schedule's "
+            f"{args.lr_decay_iters or args.train_iters} steps. Lower it, or use --lr-warmup-fraction."
+        )
     resume.fit_schedule_to_length(arguments, start)
     training = resume.training_of(arguments)
     with refusals_as_errors():
         megatron_arguments.validate_args(args)
     begins_here = isinstance(weights.initial, HfWeights) or (earlier.origin and start.is_own_run)
     base = weights.initial if weights.adapter else weights.reference
+    terminators = {each.terminator for corpus in corpora.values() for each in corpus.manifests}
     record = RunRecord(
+        terminators=sorted({token for token in terminators if token is not None}.union(earlier.terminators)),
         architecture=model_flags.architecture_of(arguments),
         defaults=model_flags.defaults_of(arguments),
         training=training,

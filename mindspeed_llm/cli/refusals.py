@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.attention import unsupported_attention_flag
+from mindspeed_llm.models.gpt import uses_flash_attention
 from mindspeed_llm.patches.arguments import has_transformer_engine
 
 # Patterns of argument names, under the reason why any value but the default is refused.
@@ -41,7 +42,7 @@ _NEEDS_TRANSFORMER_ENGINE = (
 _NOT_FOR_TEXT = "pack map_keys show chat_template stage"
 _NOT_FOR_SAMPLES = (
     "json_keys mock_data eod_mask_loss step_batch_size_schedule decrease_batch_size_if_needed dataloader_type "
-    "tokenizer_hf_no_include_special_tokens"
+    "tokenizer_hf_no_include_special_tokens iterations_to_skip"
 )
 
 
@@ -57,6 +58,8 @@ def refuse_for_stage(arguments: Arguments) -> None:
     for name in ("dpo_beta", "dpo_label_smoothing"):
         if arguments.given(name) and args.stage != "dpo":
             raise UserError(f"{arguments.flag(name)} would be ignored without --stage dpo. Add that, or leave it out.")
+    if args.loss_per_micro_batch and args.calculate_per_token_loss:
+        raise UserError("--loss-per-micro-batch and --calculate-per-token-loss exclude each other. Leave one out.")
     if sum(map(arguments.given, ("epochs", "train_iters", "train_samples"))) > 1:
         raise UserError("give only one of --epochs, --train-iters and --train-samples.")
 
@@ -85,6 +88,9 @@ def refuse_combinations(arguments: Arguments) -> None:
     own_layers = args.transformer_impl == "local"
     if args.position_embedding_type in ("relative", "mrope"):
         raise UserError(f"{arguments.spelt('position_embedding_type')} is not supported. Use rope or learned_absolute.")
+    backend = args.attention_backend.name
+    if own_layers and backend in ("flash", "fused") and (backend == "fused" or not uses_flash_attention(args)):
+        raise UserError(f"--attention-backend {backend} cannot run with these flags and libraries. Leave it out.")
     if arguments.given("rope_scaling_factor") and not args.use_rope_scaling:
         raise UserError("--rope-scaling-factor would be ignored without --use-rope-scaling. Add that, or leave it out.")
     if args.reset_position_ids and not args.reset_attention_mask and args.position_embedding_type != "learned_absolute":

@@ -24,10 +24,10 @@ _LOSS = (
     *("eod_mask_loss", "reset_attention_mask", "reset_position_ids", "dpo_beta", "dpo_label_smoothing"),
     *("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"),
     *("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_input_jitter_eps", "moe_token_dispatcher_type"),
-    *("iterations_to_skip", "apply_wd_to_qk_layernorm"),
+    *("iterations_to_skip", "apply_wd_to_qk_layernorm", "loss_per_micro_batch"),
 )
 _BATCH = ("global_batch_size", "step_batch_size_schedule")
-_INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format")
+_INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format", "qlora_save_dequantize")
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
 _STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng", "stage")
 
@@ -80,7 +80,7 @@ def settle_stage(arguments: Arguments, start: Start, command: str) -> Start:
     if command == "pretrain":
         args.stage = "pretrain"
     elif command == "finetune":
-        args.stage = args.stage or ("dpo" if start.is_own_run and stored == "dpo" else "sft")
+        args.stage = args.stage or ("dpo" if start.continues and stored == "dpo" else "sft")
     adds_adapters = (args.lora_r or args.qlora or args.lora_load) and not (record and record.adapter)
     if not start.continues or (args.stage == stored and not adds_adapters):
         return start
@@ -120,6 +120,8 @@ def inherit(arguments: Arguments, start: Start) -> None:
                 raise UserError(
                     f"{where} has --ckpt-format torch, which loads only with {arguments.flag(name)} {stored[name]}."
                 )
+    if args.skip_train:
+        arguments.default({name: stored[name] for name in ("dpo_beta", "dpo_label_smoothing")})
     if not start.continues:
         return
     arguments.default({name: stored[name] for name in _INHERITED})

@@ -60,16 +60,19 @@ def describe_data(corpus: Corpus, samples: Samples | None) -> str:
         pairs = samples.spans.shape[1] == 2
         parts = [f"{len(samples):,} {_unit(pairs)} read as {' and '.join(formats)}"]
         parts.append(f"{samples.trained_tokens():,} trained tokens")
-        if "chosen/rejected" in formats and not pairs:
+        if any(keys.startswith("chosen") for keys in formats) and not pairs:
             parts.append("only the chosen replies without --stage dpo")
-        if corpus.default_template:
+        if any(manifest.has_default_template for manifest in corpus.manifests):
             parts.append("in the default chat template (### User: ... ### Assistant:), as the tokenizer has none")
+        if shortened := sum(manifest.shortened_records for manifest in corpus.manifests):
+            parts.append(f"{shortened:,} with text in an answer that the chat template leaves out")
         if samples.truncated:
             parts.append(f"{samples.truncated:,} truncated at --seq-length")
         if samples.skipped:
             parts.append(f"{samples.skipped:,} skipped because the answer begins past --seq-length")
     if empty := sum(manifest.empty_records for manifest in corpus.manifests):
-        parts.append(f"{empty:,} {'empty record(s)' if samples is None else 'record(s) without an answer'} skipped")
+        what = "empty record(s)" if samples is None else "record(s) without a question or a good answer"
+        parts.append(f"{empty:,} {what} skipped")
     return f"{', '.join(names)}: {', '.join(parts)}"
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,18 @@ from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import Completion, Conversation, Example
 from mindspeed_llm.data.messages import BadRecord
 from mindspeed_llm.data.readers import Piece
-from mindspeed_llm.data.template import STAND_IN, Template, default_template, is_trained
+from mindspeed_llm.data.template import STAND_IN, Template, default_template, is_shown_whole, is_trained
 from mindspeed_llm.errors import UserError
 
 type Runs = list[list[int]]
 
 # Text is tokenised apart on the two sides of this noncharacter.
 _CUT = "\ufdd1"
+
+
+class Encoded(NamedTuple):
+    runs: Runs  # The first is given, and the last is trained.
+    is_whole: bool = True  # The template kept all of the answers' text.
 
 
 class ChatEncoder:
@@ -36,38 +41,45 @@ class ChatEncoder:
         self._encoder, self._tokenizer, self._to_the_end = encoder, tokenizer, to_the_end
         self._opening = encoder.marks[0]
         with_bos = self._opening == [tokenizer.bos_token_id]
-        self.default_template = None if tokenizer.chat_template else default_template(with_bos=with_bos)
-        self._template = Template(tokenizer, self.default_template)
+        self.has_default_template = not tokenizer.chat_template
+        self.template = tokenizer.chat_template or default_template(with_bos=with_bos)
+        self._template = Template(tokenizer, self.template if self.has_default_template else None)
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self._terminators = added.keys() - ({tokenizer.unk_token_id} - {tokenizer.eos_token_id})
         special = sorted((token.content for token in added.values() if token.special), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, special)))
 
     def identity(self) -> Any:
-        tokenizer = self._tokenizer
-        template = self.default_template or tokenizer.chat_template
-        return [self._encoder.identity(), template, tokenizer.bos_token, tokenizer.eos_token]
+        return [self._encoder.identity(), self.template, self._tokenizer.bos_token, self._tokenizer.eos_token]
 
-    def encode(self, example: Example) -> Runs | None:
-        """Starts with a given run and ends with a trained one. None if there is no answer."""
+    def terminator(self) -> int:
+        """The token that ends an answer."""
+        messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        return self._runs(*self._template.apply(messages, []), to_the_end=False)[-1][-1]
+
+    def encode(self, example: Example) -> Encoded | None:
+        """None if there is no answer."""
         if isinstance(example, Piece):
             if example.is_empty_record:
                 return None
             (ids,) = self._encoder.encode([example])
-            return [[], ids + [self._tokenizer.eos_token_id] * example.ends_record]
+            return Encoded([[], ids + [self._tokenizer.eos_token_id] * example.ends_record])
         if isinstance(example, Completion):
-            return self._completion(example) if example.completion.strip() else None
+            return Encoded(self._completion(example)) if example.completion.strip() else None
         return self._conversation(example) if any(map(is_trained, example.messages)) else None
 
     def _completion(self, example: Completion) -> Runs:
         text = example.prompt + example.completion
-        runs = self._runs(text, [(len(example.prompt), len(text))])
+        runs = self._runs(text, [(len(example.prompt), len(text))], to_the_end=False)
         if runs[0][: len(self._opening)] != self._opening:
             runs[0] = self._opening + runs[0]
         return runs
 
-    def _conversation(self, example: Conversation) -> Runs:
-        return self._runs(*self._template.apply(self._as_text(example.messages), self._as_text(example.tools)))
+    def _conversation(self, example: Conversation) -> Encoded:
+        messages = self._as_text(example.messages)
+        text, spans = self._template.apply(messages, self._as_text(example.tools))
+        is_whole = all(is_shown_whole(message, text) for message in filter(is_trained, messages))
+        return Encoded(self._runs(text, spans, to_the_end=self._to_the_end), is_whole)
 
     def _as_text(self, value: Any) -> Any:
         """A message that quotes a special token must not become that token."""
@@ -93,7 +105,7 @@ class ChatEncoder:
             position += len(part) + 1
         return ids, np.concatenate(offsets)
 
-    def _runs(self, text: str, spans: list[tuple[int, int]]) -> Runs:
+    def _runs(self, text: str, spans: list[tuple[int, int]], *, to_the_end: bool) -> Runs:
         """The whole text is tokenised at once, as it will be in use, and the answers are found by their characters."""
         ids, offsets = self._tokenise(text)
         edges, is_ended = [0], False
@@ -109,7 +121,7 @@ class ChatEncoder:
             elif is_ended := end < len(ids) and ids[end] in self._terminators:
                 last = end + 1
             edges += [first, last]
-        if self._to_the_end and is_ended:
+        if to_the_end and is_ended:
             edges[-1] = len(ids)
         runs = [ids[start:stop] for start, stop in itertools.pairwise(edges)]
         if not is_ended and runs[-1][-1:] != [self._tokenizer.eos_token_id]:

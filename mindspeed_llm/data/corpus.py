@@ -47,10 +47,6 @@ class Corpus:
     def manifests(self) -> list[Manifest]:
         return [file.manifest for file in self.files if file.manifest]
 
-    @property
-    def default_template(self) -> str | None:
-        return next((each.default_template for each in self.manifests if each.default_template), None)
-
 
 @dataclass(frozen=True)
 class Sources:

@@ -28,7 +28,7 @@ _UNREAD_SUFFIXES = (".xlsx", ".xls", ".docx", ".pdf", ".bz2", ".xz", ".zst", ".z
 _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow|.*\.manifest\.json|(?i:readme|license).*"
 )
-_SPLITS = {"train": "train|training", "valid": "val|valid|validation|dev", "test": "test"}
+_SPLITS = {"train": "train|training", "valid": "val|valid|validation|dev|eval", "test": "test"}
 # The first are prefixes of none that follow.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -119,6 +119,7 @@ def _of_split(paths: list[Path], name: str, splits: Sequence[str]) -> list[Path]
         split: [path for path in paths if re.search(rf"(?<![a-z])({words})(?![a-z])", str(path).lower())]
         for split, words in _SPLITS.items()
     }
+    named["train"] = named["train"] or sorted(set(paths).difference(*named.values()))
     if sum(map(bool, named.values())) < 2:
         return paths
     chosen = next(named[split] for split in splits if named[split])

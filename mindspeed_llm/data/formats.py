@@ -1,5 +1,6 @@
 """Recognising a fine-tuning record by its keys."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from mindspeed_llm.data.messages import (
     ROLE_TAGS,
     BadRecord,
     Message,
+    holds_messages,
     list_of,
     messages_of,
     shared_start,
@@ -23,25 +25,22 @@ from mindspeed_llm.data.tables import plain_key
 from mindspeed_llm.errors import UserError
 
 _DIALOGUES = ("messages", "conversations", "conversation")
+_REQUESTS = ("instruction", "question", "prompt", "query", "input")
+_ANSWERS = ("output", "response", "answer", "completion")
+_PAIR, _TEXT = ("chosen", "rejected"), ("text",)
 # In order of precedence: the keys that a format needs.
 _FORMATS = (
-    ("chosen", "rejected"),
+    _PAIR,
     *((key,) for key in _DIALOGUES),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "response"),
-    ("query", "response"),
-    ("input", "output"),
-    ("text",),
+    *(("instruction", "output"), ("question", "answer"), ("prompt", "completion")),
+    *itertools.product(_REQUESTS, _ANSWERS),
+    _TEXT,
 )
-_PAIR, _TEXT = _FORMATS[0], _FORMATS[-1]
-# What follows a request on a new line.
-_ADDITIONS = {"instruction": ("input", "context"), "prompt": ("query",)}
-_REQUESTS = ("instruction", "prompt", "question", "query", "input")
-KEYS = frozenset({"system", "history", "tools", "context"}.union(*_FORMATS))
+# Each follows the request on a new line.
+_ADDITIONS = ("query", "input", "context")
+_SYSTEM = ("system", "system_prompt")
+_BACKGROUND = (*_SYSTEM, "history", "tools")
+KEYS = frozenset({*_ADDITIONS, *_BACKGROUND, "label"}.union(*_FORMATS))
 
 
 class Conversation(NamedTuple):
@@ -55,6 +54,8 @@ class Completion(NamedTuple):
     prompt: str
     completion: str
 
+
+_NOTHING = Completion("", "")
 
 type Example = Conversation | Completion | Piece
 
@@ -95,83 +96,106 @@ class KeyMap:
         return KEYS.union(self.columns.values())
 
     def renamed(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Where the mapped keys are a whole format, no other format can take its place."""
-        mapped = {key: record[column] for key, column in self.columns.items() if column in record}
-        others = {key: value for key, value in record.items() if key not in self.columns.values()}
-        if _format_of(self.columns):
-            others = {key: others[key] for key in ("system", "history", "tools") if key in others} | (
-                {key: others[key] for key in (*_DIALOGUES, *_REQUESTS) if key in others} if "chosen" in mapped else {}
-            )
-            if "instruction" in mapped and "input" in record and "input" not in self.columns.values():
-                others["input"] = record["input"]
-        return others | mapped
+        others = {key: value for key, value in record.items() if key not in {*self.columns, *self.columns.values()}}
+        return others | {key: record[column] for key, column in self.columns.items() if column in record}
+
+    def format_of(self, fields: Mapping[str, Any]) -> tuple[str, ...] | None:
+        """Mapped keys come first. A table has every column in every row, so then filled ones beat empty ones."""
+
+        def rank(keys: tuple[str, ...]) -> tuple[bool, bool, bool]:
+            is_filled = keys != _TEXT and all(fields[key] not in (None, "") for key in keys)
+            return keys[-1] in self.columns, keys[0] in self.columns, is_filled
+
+        return max((keys for keys in _FORMATS if all(key in fields for key in keys)), key=rank, default=None)
+
+    def request_of(self, keys: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
+        if keys != _PAIR:
+            return keys[0]
+        present = [key for key in (*_DIALOGUES, *_REQUESTS) if key in fields]
+        return max(present, key=lambda key: (key in self.columns, bool(fields[key])), default=None)
+
+
+def _has_records(path: Path) -> bool:
+    return kind_of(path) != "text" or looks_like_json(path)
 
 
 def kind_of_records(path: Path, key_map: KeyMap) -> str:
     """Going by the first record: "pairs", "samples", or "text" for anything else."""
-    first = None if kind_of(path) == "text" else next(read_records(path, key_map.wanted()), None)
-    keys = first and _format_of(key_map.renamed(first[1]))
+    first = next(read_records(path, key_map.wanted()), None) if _has_records(path) else None
+    keys = first and key_map.format_of(key_map.renamed(first[1]))
     return "pairs" if keys == _PAIR else "text" if keys in (None, _TEXT) else "samples"
 
 
 def read_examples(path: Path, key_map: KeyMap) -> Iterator[Record]:
-    if kind_of(path) == "text" and not looks_like_json(path):
+    if not _has_records(path):
         yield from (Record(str(path), "text", [piece]) for piece in read_pieces(path, ()))
         return
     unseen = set(key_map.columns.values())
     for place, stored in read_records(path, key_map.wanted()):
         unseen -= stored.keys()
         fields = key_map.renamed(stored)
-        # A table has every column in every row, so a filled format beats an empty one.
-        keys = _format_of({key: value for key, value in fields.items() if value not in (None, "")})
-        if keys in (None, _TEXT):
-            keys = _format_of(fields)
-        if keys is None:
+        if (keys := key_map.format_of(fields)) is None:
             raise UserError(
                 f"{place}: these keys match no format: {listed_keys(stored)}. Mend the record, or name its keys, "
                 "as in --map-keys question=KEY answer=KEY."
             )
+        request = key_map.request_of(keys, fields)
+        used = _used_keys(keys, request)
+        if ignored := [key for key in key_map.columns if key in fields and key not in used]:
+            raise UserError(f"{place}: it is read as {'/'.join(keys)}, which has no {ignored[0]}. Change --map-keys.")
         try:
-            yield Record(place, "/".join(keys), _examples(keys, fields, key_map.tags))
+            examples = _examples(keys, request, fields, key_map.tags)
         except BadRecord as error:
             raise UserError(f"{place}: {error}. Mend or remove this record.") from error
+        yield Record(place, "/".join(keys) + _remark(request, examples[0]), examples)
     if unseen:
         raise UserError(f"--map-keys names {min(unseen)!r}, which no record of {path} has. Check its spelling.")
 
 
-def _format_of(fields: Mapping[str, Any]) -> tuple[str, ...] | None:
-    return next((keys for keys in _FORMATS if all(key in fields for key in keys)), None)
+def _used_keys(keys: tuple[str, ...], request: str | None) -> set[str | None]:
+    if keys == _TEXT:
+        return {*keys}
+    return {*keys, request, *_BACKGROUND, "label", *(_ADDITIONS if request in _REQUESTS else ())}
 
 
-def _examples(keys: tuple[str, ...], fields: Mapping[str, Any], tags: Mapping[str, str]) -> list[Example]:
+def _remark(request: str | None, example: Example) -> str:
+    if not isinstance(example, Completion) or not example.completion:
+        return ""
+    return " with no chat template" + ("" if request else ", after the text that they share")
+
+
+def _examples(
+    keys: tuple[str, ...], request: str | None, fields: Mapping[str, Any], tags: Mapping[str, str]
+) -> list[Example]:
     if keys == _TEXT:
         return [Piece(text_of(fields["text"], "'text'"))]
     if keys == _PAIR:
-        return _pair(fields, tags)
+        return _pair(request, fields, tags)
     if len(keys) == 1:
         return [_conversation(fields, messages_of(fields[keys[0]], repr(keys[0]), tags))]
+    if str(fields.get("label")).lower() == "false":  # How unpaired preferences mark a bad answer.
+        return [_NOTHING]
     return [_answered(fields, keys[0], keys[1], tags)]
 
 
-def _pair(fields: Mapping[str, Any], tags: Mapping[str, str]) -> list[Example]:
+def _pair(request: str | None, fields: Mapping[str, Any], tags: Mapping[str, str]) -> list[Example]:
     replies = [_messages_or_text(fields, key, tags) for key in _PAIR]
     if all(isinstance(reply, list) and reply and reply[0]["role"] != "assistant" for reply in replies):
         # Each is a whole conversation, and what they share is the prompt.
         shared = min(shared_start(*replies), *(len(reply) - 1 for reply in replies))
         return [_conversation(fields, reply[shared:], prompt=reply[:shared]) for reply in replies]
-    request = next((key for key in (*_DIALOGUES, *_REQUESTS) if fields.get(key)), None)
     if request is not None:
         return [_answered(fields, request, key, tags) for key in _PAIR]
-    if not all(isinstance(reply, str) for reply in replies):
-        raise BadRecord("'chosen' and 'rejected' have no prompt")
-    prompt = replies[0][: shared_start(*replies)]
+    prompt = replies[0][: shared_start(*replies)] if all(isinstance(reply, str) for reply in replies) else ""
     prompt = prompt[: max(0, prompt.rfind(" "))]  # Not in the middle of a word.
+    if not prompt.strip():
+        raise BadRecord("'chosen' and 'rejected' have no prompt that we know; --map-keys question=KEY names one")
     return [Completion(prompt, reply[len(prompt) :]) for reply in replies]
 
 
 def _messages_or_text(fields: Mapping[str, Any], key: str, tags: Mapping[str, str]) -> Any:
     value = fields[key]
-    is_encoded = isinstance(value, str) and value.startswith(('[{"role"', '[{"from"', '{"role"', '{"from"'))
+    is_encoded = key in ("prompt", "completion", *_PAIR) and holds_messages(value)
     if key in _DIALOGUES or is_encoded or isinstance(value, list | dict):
         return messages_of(value, repr(key), tags)
     return text_of(value, repr(key))
@@ -179,13 +203,15 @@ def _messages_or_text(fields: Mapping[str, Any], key: str, tags: Mapping[str, st
 
 def _answered(fields: Mapping[str, Any], request_key: str, answer_key: str, tags: Mapping[str, str]) -> Example:
     request, answer = (_messages_or_text(fields, key, tags) for key in (request_key, answer_key))
-    is_formatted = request_key == "prompt" and answer_key != "response"
-    has_context = any(fields.get(key) for key in ("system", "history", "tools", "query"))
-    if is_formatted and isinstance(request, str) and isinstance(answer, str) and not has_context:
-        return Completion(request, answer)
+    # By the keys and not their values, so that all rows of a table are read alike.
+    is_formatted = request_key == "prompt" and answer_key in ("completion", *_PAIR)
+    if is_formatted and fields.keys().isdisjoint({*_BACKGROUND, *_ADDITIONS}) and type(request) is type(answer) is str:
+        return Completion(request, answer) if request.strip() else _NOTHING
     if isinstance(request, str):
-        additions = [text_of(fields.get(key), repr(key)) for key in _ADDITIONS.get(request_key, ())]
-        request = [{"role": "user", "content": "\n".join(text for text in (request, *additions) if text.strip())}]
+        additions = [text_of(fields.get(key), repr(key)) for key in _ADDITIONS if key != request_key]
+        if not (content := "\n".join(text for text in (request, *additions) if text.strip())):
+            return _NOTHING
+        request = [{"role": "user", "content": content}]
     if isinstance(answer, str):
         answer = [{"role": "assistant", "content": answer}]
     history = _history(fields.get("history"))
@@ -211,7 +237,7 @@ def _untrained(messages: Sequence[Message]) -> list[Message]:
 
 def _conversation(fields: Mapping[str, Any], messages: list[Message], prompt: Sequence[Message] = ()) -> Conversation:
     messages = _untrained(prompt) + messages
-    system = text_of(fields.get("system"), "'system'")
+    system = text_of(next(filter(None, map(fields.get, _SYSTEM)), None), "'system'")
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return Conversation(messages, tools_of(fields.get("tools")))

@@ -19,7 +19,9 @@ class Manifest:
         kind: "text", "samples" or "pairs".
         vocabulary: A digest of the tokenizer's vocabulary.
         formats: The keys by which records were recognised.
-        default_template: Our chat template, if the tokenizer had none and a record needed one.
+        shortened_records: Those in which the template left out a part of an answer.
+        chat_template: The one that was used, if any record needed one.
+        terminator: The token that ends an answer under that template.
     """
 
     format_version: int = FORMAT_VERSION
@@ -29,7 +31,10 @@ class Manifest:
     empty_records: int = 0
     largest_id: int = 0
     formats: list[str] = field(default_factory=list)
-    default_template: str | None = None
+    shortened_records: int = 0
+    chat_template: str | dict[str, str] | None = None
+    has_default_template: bool = False
+    terminator: int | None = None
 
     @classmethod
     def find(cls, prefix: str) -> Self | None:

@@ -1,5 +1,8 @@
 """Conversations in OpenAI's and ShareGPT's spellings, as the messages that chat templates take."""
 
+import ast
+import contextlib
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,13 +55,27 @@ def text_of(value: Any, what: str) -> str:
 
 
 def structure_of(value: Any, what: str) -> Any:
-    """Tables keep lists and objects as JSON text."""
+    """Tables keep lists and objects as JSON text, or if pandas wrote them, as Python's."""
     if not isinstance(value, str):
         return value
+    for parse in (functools.partial(json.loads, strict=False), ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip()) if value.strip() else None
+    raise BadRecord(f"{what} is text that is not valid JSON")
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a text is a message or a list of them, written out."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return False
     try:
-        return json.loads(value, strict=False) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise BadRecord(f"{what} is text that is not valid JSON") from error
+        items = list_of(value, "")
+    except BadRecord:
+        return False
+    spellings = ({"role", "content"}, {"from", "value"})
+    return bool(items) and all(
+        isinstance(item, dict) and any(item.keys() >= keys for keys in spellings) for item in items
+    )
 
 
 def list_of(value: Any, what: str) -> list[Any]:

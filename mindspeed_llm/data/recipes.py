@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mindspeed_llm.data.chat import ChatEncoder, Runs
+from mindspeed_llm.data.chat import ChatEncoder, Encoded
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import Conversation, KeyMap, Record, read_examples
 from mindspeed_llm.data.manifest import Manifest
@@ -84,7 +84,8 @@ class SampleRecipe:
         for documents in itertools.chain.from_iterable(_in_order(self._encode, batches, self._workers)):
             manifest.records += bool(documents)
             manifest.empty_records += not documents
-            for runs in documents:
+            manifest.shortened_records += not all(each.is_whole for each in documents)
+            for runs, _ in documents:
                 yield from ((run, number == len(runs)) for number, run in enumerate(runs, start=1))
 
     def _records(self, paths: Sequence[Path], manifest: Manifest) -> Iterator[Record]:
@@ -96,15 +97,16 @@ class SampleRecipe:
                     )
                 if record.keys not in manifest.formats:
                     manifest.formats.append(record.keys)
-                if isinstance(record.examples[0], Conversation):
-                    manifest.default_template = self.chat.default_template
+                if isinstance(record.examples[0], Conversation) and manifest.terminator is None:
+                    manifest.chat_template, manifest.terminator = self.chat.template, self.chat.terminator()
+                    manifest.has_default_template = self.chat.has_default_template
                 yield record if self.kind == "pairs" else record._replace(examples=record.examples[:1])
 
-    def _encode(self, records: Sequence[Record]) -> list[list[Runs]]:
+    def _encode(self, records: Sequence[Record]) -> list[list[Encoded]]:
         results = []
         for record in records:
             try:
-                documents = [runs for example in record.examples if (runs := self.chat.encode(example))]
+                documents = [each for example in record.examples if (each := self.chat.encode(example))]
             except BadRecord as error:
                 raise UserError(f"{record.place}: {error}. Mend or remove this record.") from None
             results.append(documents if len(documents) == len(record.examples) else [])

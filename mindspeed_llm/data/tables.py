@@ -86,12 +86,22 @@ def read_columns(path: Path, kind: str, wanted: Collection[str]) -> Iterator[tup
         try:
             rows = (row for batch in _batches(file, kind, wanted) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                yield f"{path}, row {number}", row
+                yield f"{path}, row {number}", _without_filler(row)
         except (pyarrow.ArrowException, UnicodeError) as error:
             problem = " ".join(str(error).split())
             raise UserError(
                 f"{path} is not a whole {kind.title()} file ({problem}). Copy or fetch it again."
             ) from error
+
+
+def _without_filler(value: Any, is_open: bool = False) -> Any:
+    """A column gives each object the keys of all the others, as nulls. In tools and arguments they would be text."""
+    if isinstance(value, list):
+        return [_without_filler(item, is_open) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if item is not None or not is_open}
+    return {key: _without_filler(item, is_open or key in ("tools", "arguments")) for key, item in kept.items()}
 
 
 def _batches(file: Any, kind: str, wanted: Collection[str]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from typing import Any
 
 from mindspeed_llm.data.messages import BadRecord, Message, shared_start
@@ -27,6 +28,12 @@ def default_template(*, with_bos: bool) -> str:
 def is_trained(message: Message) -> bool:
     has_answer = message["content"].strip() or message.get("tool_calls")
     return message["role"] == "assistant" and message.get("weight") != 0 and bool(has_answer)
+
+
+def is_shown_whole(message: Message, text: str) -> bool:
+    """Some templates drop an answer's reasoning, or its words beside a tool call."""
+    parts = [*re.split("</?think>", message["content"]), str(message.get("reasoning_content", ""))]
+    return all(part.strip() in text for part in parts)
 
 
 class Template:

@@ -84,6 +84,7 @@ class PeftAdapter:
             raise self._error(f"it needs {CONFIG_FILE} and {WEIGHTS_FILE}, or one of our checkpoints") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             raise self._error(f"it is damaged ({error!r}). Fetch it again") from error
+        self.chat_template = str(path) if (path := folder / "chat_template.jinja").is_file() else None
         self.base: str | None = config.get("base_model_name_or_path")
 
     def _check(self, config: Mapping[str, Any]) -> None:

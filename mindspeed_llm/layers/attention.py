@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 from torch import Tensor
 
 from mindspeed_llm import device
@@ -20,6 +20,7 @@ def unsupported_attention_flag(config: Any) -> str | None:
     flags = {
         "--window-size": config.window_size is not None,
         "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
+        "--attention-backend": getattr(config, "attention_backend", None) in (AttnBackend.unfused, AttnBackend.local),
         "--softmax-type": config.softmax_type != "vanilla",
         "--context-parallel-size": config.context_parallel_size > 1,
     }

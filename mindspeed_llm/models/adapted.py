@@ -57,6 +57,8 @@ class AdaptedGPTModel(GPTModel):
                 )
                 if isinstance(linear, LinearNoTP):
                     linear.register_forward_hook(_add_update)
+            if getattr(linear, "quantized", None):  # Megatron may broadcast or hash it, which needs real memory.
+                linear.weight.data = linear.weight.new_empty(0)
         return stage
 
     def factors(self) -> dict[str, Any]:

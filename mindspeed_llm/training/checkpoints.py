@@ -27,6 +27,7 @@ class RunRecord:
         adapter: The `AdapterSettings`, if the weights are adapters.
         base: Where the adapters' base or DPO's reference is, and its digest.
         hf_files: The text of the Hugging Face model's config files, for export.
+        terminators: The tokens that ended the answers that it was trained on.
     """
 
     format_version: int = FORMAT_VERSION
@@ -38,6 +39,7 @@ class RunRecord:
     adapter: dict[str, Any] | None = None
     base: dict[str, str] | None = None
     hf_files: dict[str, str] = field(default_factory=dict)
+    terminators: list[int] = field(default_factory=list)
 
     def as_metadata(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}

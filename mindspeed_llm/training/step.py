@@ -81,6 +81,8 @@ class ForwardStep:
         loss_mask: Tensor,
         **_: Any,
     ) -> Tensor:
+        if not self._config.calculate_per_token_loss:  # Megatron goes on to divide the result.
+            return output_layer.weighted_loss(hidden_states, labels.t(), loss_mask.t(), output_weight)
         scale = loss_mask.new_ones(())
         if self._config.grad_scale_func is not None:
             scale = self._config.grad_scale_func(scale).reshape(())
@@ -92,7 +94,10 @@ class ForwardStep:
         tokens = weights.sum()
         if is_training:
             self.trained_tokens = self.trained_tokens + tokens.long()
-        return loss, tokens.int(), {"lm loss": torch.stack([loss.detach(), tokens])}
+        reported = torch.stack([loss.detach(), tokens])
+        if is_training and not self._config.calculate_per_token_loss:
+            reported /= tokens.clamp(min=1)
+        return loss, tokens.int(), {"lm loss": reported}
 
 
 def _document_mask(tokens: Tensor, eod: int) -> Tensor:
