@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from mindspeed_llm import device
+from mindspeed_llm.errors import UserError
 from mindspeed_llm.import_hooks import around_import
 from mindspeed_llm.patching import Patch, Patcher
 
@@ -16,7 +17,17 @@ __all__ = ["all_patches", "apply", "is_applied", "undo"]
 
 # The modules of mindspeed_llm.patches, under the Megatron package that they change.
 _SUBJECTS = {
-    "megatron.core": ("embedding", "head", "recompute", "norm", "optimizer", "mla", "datasets", "core_on_device"),
+    "megatron.core": (
+        "embedding",
+        "head",
+        "recompute",
+        "norm",
+        "rotary",
+        "optimizer",
+        "mla",
+        "datasets",
+        "core_on_device",
+    ),
     "megatron.training": ("arguments", "checkpoint_keys", "resume", "training_on_device"),
 }
 
@@ -26,6 +37,9 @@ _NEED_TRITON = (
     "megatron.core.ssm.ops.common.causal_conv1d_varlen",
     "megatron.core.ssm.ops.mamba2.batch_invariant_decode",
 )
+
+# The adaptor's own import fails beside this Megatron, and leaves the second behind.
+_MINDSPEED_ADAPTOR = ("mindspeed.megatron_adaptor", "mindspeed.features_manager")
 
 _patcher = Patcher("megatron")
 
@@ -62,7 +76,16 @@ def _apply_to(package: str) -> None:
     _patcher.apply(patch for patch in _patches_of(package) if not patch.devices or name in patch.devices)
 
 
+def _refuse_mindspeeds_adaptor() -> None:
+    if not sys.modules.keys().isdisjoint(_MINDSPEED_ADAPTOR):
+        raise UserError(
+            "MindSpeed's adaptor was imported first. It is for an older Megatron, and has already changed torch. "
+            "Remove `import mindspeed.megatron_adaptor`: mindspeed_llm takes its place."
+        )
+
+
 def _prepare_for_megatron() -> None:
+    _refuse_mindspeeds_adaptor()
     device.current().prepare()
     # A fake triton would mislead torch, so the stand-ins take the place of Megatron's three modules instead.
     if importlib.util.find_spec("triton") is None:
@@ -93,6 +116,7 @@ def _keep_megatron_eager(*, too_late: bool) -> None:
         )
 
 
+_refuse_mindspeeds_adaptor()
 around_import("megatron.core.jit", after=partial(_keep_megatron_eager, too_late="megatron.core.jit" in sys.modules))
 around_import("megatron.core", before=_prepare_for_megatron, after=partial(_apply_to, "megatron.core"))
 around_import("megatron.training", after=partial(_apply_to, "megatron.training"))

@@ -13,6 +13,7 @@ COMMANDS = {
     "evaluate": "measure loss and perplexity on text, or on answers",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
     "preprocess": "tokenise data ahead of time, and show what would be trained",
+    "doctor": "check the installation, and with --self-test the device's kernels",
     "patches": "list each patch to Megatron, and its state",
 }
 
@@ -188,6 +189,13 @@ def preprocess_parser() -> Parser:
 
 def patches_parser() -> Parser:
     parser = Parser("patches")
-    parser.add_argument("--device", default="auto", help="auto, cpu or cuda (default: auto)")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or npu (default: auto)")
     parser.add_argument("--json", action="store_true", help="print one line of JSON per patch")
+    return parser
+
+
+def doctor_parser() -> Parser:
+    parser = Parser("doctor")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
+    parser.add_argument("--self-test", action="store_true", help="compare each kernel with the portable one")
     return parser

@@ -125,6 +125,7 @@ def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
             "lr": lr,
             "log_interval": 1,
             "num_workers": device.current().data_workers if args.stage == "pretrain" else 0,
+            "distributed_timeout_minutes": device.current().timeout_minutes,
             "rerun_mode": "disabled",
             "dist_ckpt_optim_fully_reshardable": True,
             # The loss is a sum until the step ends, so fp16 needs a smaller scale and a wider buffer.

@@ -23,6 +23,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = _command_of(words[:1])
         if command == "patches":
             _list_patches(words[1:])
+        elif command == "doctor":
+            from mindspeed_llm.cli import doctor
+
+            sys.exit(doctor.run(flags.doctor_parser().parse_args(words[1:])))
         elif command in ("export", "preprocess"):
             _run_tool(command, words[1:])
         else:
@@ -68,6 +72,7 @@ def _run_tool(command: str, words: list[str]) -> None:
 def _run_job(command: str, words: list[str]) -> None:
     options, _ = flags.job_parser(command).parse_known_args(words)
     device.select(options.device)
+    device.current()  # The first to import torch, so that a broken installation gets a plain message.
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
     if options.nproc is not None:
         words = _without_nproc(words)

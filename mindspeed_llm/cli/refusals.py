@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+from mindspeed_llm import device
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.attention import unsupported_attention_flag
@@ -38,6 +39,11 @@ _NEEDS_TRANSFORMER_ENGINE = (
 )
 
 
+_NEEDS_CUDA = (
+    "optimizer_cpu_offload log_straggler nccl_ub nccl_communicator_config_path high_priority_stream_groups use_sharp "
+    "record_memory_history log_energy gpu_sniff_test_interval"
+)
+
 # By the kind of data, the arguments that only the other kind has a use for.
 _NOT_FOR_TEXT = "pack map_keys show chat_template stage"
 _NOT_FOR_SAMPLES = (
@@ -72,12 +78,18 @@ def refuse_unsupported(arguments: Arguments) -> None:
             raise UserError(f"{arguments.spelt('transformer_impl')} needs TransformerEngine and a GPU. Leave it out.")
     else:
         refused["needs --transformer-impl transformer_engine"] = _NEEDS_TRANSFORMER_ENGINE
+    if not device.current().runs_cuda_extensions:
+        refused["needs a CUDA device"] = _NEEDS_CUDA
+    if args.fp8 and not device.current().has_fp8():
+        raise UserError(f"--fp8-format: an {device.current().describe()} has no fp8. Leave it out.")
     for name in arguments.changed():
         for reason, patterns in refused.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
                 raise UserError(f"{arguments.flag(name)} {reason}. Leave it out.")
     if args.dataloader_type == "external" or (args.dataloader_type == "cyclic" and not arguments.given("eval_iters")):
         raise UserError(f"{arguments.spelt('dataloader_type')} is not supported here. Leave it out.")
+    if args.moe_router_dtype == "fp64" and device.current().name == "npu":
+        raise UserError("--moe-router-dtype fp64 would be computed in fp32 on an NPU. Use fp32.")
     if args.bf16 and args.fp16:
         raise UserError("--bf16 and --fp16 exclude each other. Leave one out.")
 

@@ -15,8 +15,9 @@ __all__ = ["VARIABLE", "current", "select"]
 VARIABLE = "MINDSPEED_LLM_DEVICE"
 
 # In the order in which "auto" tries them. Each module has a DEVICE.
-_MODULES = {"cuda": "mindspeed_llm.device.cuda", "cpu": "mindspeed_llm.device.cpu"}
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_MODULES = {"npu": "mindspeed_llm.device.npu", "cuda": "mindspeed_llm.device.cuda", "cpu": "mindspeed_llm.device.cpu"}
+_ASK_THE_DOCTOR = "`mindspeed-llm doctor` says why; --device cpu does without."
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/davinci_manager")
 
 
 def has_driver() -> bool:
@@ -37,9 +38,15 @@ def select(name: str) -> None:
 def current() -> "Device":
     wanted = os.environ.get(VARIABLE) or "auto"
     if wanted != "auto" and wanted not in _MODULES:
-        raise UserError(f"--device {wanted} is not supported by this version. Choose auto, {' or '.join(_MODULES)}.")
+        raise UserError(f"--device {wanted} is not a kind of device. Choose auto, {', '.join(_MODULES)}.")
+    if wanted == "cpu":  # Where torch_npu is installed without CANN, importing torch would fail.
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     for name in _MODULES if wanted == "auto" else [wanted]:
-        device: Device = importlib.import_module(_MODULES[name]).DEVICE
-        if device.is_available():
-            return device
-    raise UserError(f"--device {wanted}: torch finds no such device here. Check the driver, or use --device cpu.")
+        try:
+            device: Device = importlib.import_module(_MODULES[name]).DEVICE
+            if device.is_available():
+                return device
+        except (ImportError, OSError, RuntimeError) as error:
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            raise UserError(f"torch or its device library cannot be loaded ({cause}). {_ASK_THE_DOCTOR}") from error
+    raise UserError(f"--device {wanted}: torch finds no such device here. {_ASK_THE_DOCTOR}")

@@ -1,13 +1,54 @@
 """What a device provides, with a portable version of every kernel."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from mindspeed_llm import console
+
+_FP8_ALIGNMENT = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionRule:
+    """Which keys a query sees. The last query lines up with the last key.
+
+    Attributes:
+        window: With `causal`, how many earlier keys it sees beside its own.
+        visible: A mask that must hold as well, True where seen.
+    """
+
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    visible: Tensor | None = None
+    dropout: float = 0.0
+
+    def needs_mask(self, queries: int, keys: int) -> bool:
+        """Torch's kernels have no window, and line the first query up with the first key."""
+        is_windowed = self.window is not None and self.window < keys - 1
+        return self.visible is not None or is_windowed or (self.causal and queries not in (1, keys))
+
+    def mask(self, queries: int, keys: int, where: torch.device) -> Tensor:
+        if self.visible is not None and not self.causal:
+            return self.visible
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=where)
+        if self.causal:
+            seen.tril_(keys - queries)
+        if self.window is not None:
+            seen.triu_(keys - queries - self.window)
+        return seen if self.visible is None else seen & self.visible
+
+    def without_dropout(self) -> Self:
+        return replace(self, dropout=0.0)
 
 
 class Device(ABC):
@@ -18,6 +59,12 @@ class Device(ABC):
     data_workers: int
     # The size of one slice of logits: large enough to fill the device, small enough for its caches.
     piece_bytes: int
+    timeout_minutes = 10
+    fuses_plain_adam = True
+
+    def __init__(self) -> None:
+        self._is_prepared = False
+        self.fallbacks: set[str] = set()
 
     @abstractmethod
     def is_available(self) -> bool: ...
@@ -27,8 +74,29 @@ class Device(ABC):
         """How many ranks this machine can hold; None for any number."""
 
     @abstractmethod
+    def describe(self) -> str:
+        """The chip's name."""
+
+    def kernels(self) -> dict[str, str]:
+        """What computes each operation here."""
+        return {
+            "attention": "scaled_dot_product_attention",
+            "packed attention": "the same, sample by sample",
+            "attention block": "plain PyTorch",
+            **dict.fromkeys(("RMSNorm", "SwiGLU", "rotary", "head and loss"), "plain PyTorch"),
+            "weight gradient": "torch.mm, then add",
+            "fp8 product": "widened to fp32",
+            "AdamW": "torch's fused kernel",
+        }
+
     def prepare(self) -> None:
         """Make Megatron's CUDA calls work on this device. Runs before Megatron's first import."""
+        if not self._is_prepared:
+            self._is_prepared = True
+            self._prepare()
+
+    @abstractmethod
+    def _prepare(self) -> None: ...
 
     @abstractmethod
     def torch_device(self) -> torch.device: ...
@@ -39,6 +107,24 @@ class Device(ABC):
 
     @abstractmethod
     def peak_memory_mib(self) -> float: ...
+
+    def has_fp8(self) -> bool:
+        """Whether tensors can have the fp8 types at all."""
+        return True
+
+    def _within_limits(self, kernel: str, exceeded: str | None) -> bool:
+        if exceeded is not None:
+            self._note_fallback(kernel, exceeded)
+        return exceeded is None
+
+    def _note_fallback(self, kernel: str, case: str) -> None:
+        if (text := f"{kernel} does not work with {case}") not in self.fallbacks:
+            self.fallbacks.add(text)
+            console.say(f"note: {text}, so a slower kernel takes its place.")
+
+    def fused[Function: Callable[..., Any]](self, function: Function) -> Function:
+        """A chain of elementwise steps, as one kernel where the device compiles."""
+        return function
 
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which matrices of `dtype` are multiplied fastest, with no loss of precision."""
@@ -66,21 +152,52 @@ class Device(ABC):
         """`(a * a_scale) @ (b * b_scale)` for fp8 matrices with one scale each."""
         return (torch.mm(a.float(), b.float()) * (a_scale * b_scale)).to(dtype)
 
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        visible: Tensor | None,
-        causal: bool,
-        dropout: float,
-        scale: float,
+    def _aligned_scaled_matmul(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        """Attention over [batch, heads, sequence, width] tensors; keys and values may have fewer heads."""
+        # The libraries want aligned sizes, a row-major left side and a column-major right side.
+        product = torch._scaled_mm(_aligned(a), _aligned(b.t()).t(), a_scale, b_scale, out_dtype=dtype)
+        return product[: a.size(0), : b.size(1)]
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        """Over [batch, heads, sequence, width] tensors; keys and values may have fewer heads."""
+        queries, keys = query.size(2), key.size(2)
+        visible = rule.mask(queries, keys, query.device) if rule.needs_mask(queries, keys) else None
+        causal, grouped = visible is None and rule.causal and queries > 1, query.size(1) != key.size(1)
         return F.scaled_dot_product_attention(
-            query, key, value, visible, dropout, causal, scale=scale, enable_gqa=query.size(1) != key.size(1)
+            query, key, value, visible, rule.dropout, causal, scale=rule.scale, enable_gqa=grouped
         )
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
+    ) -> Tensor:
+        """Over [tokens, heads, width] tensors of sequences that lie end to end. `edges` is their running sum from 0."""
+        parts = (tensor.transpose(0, 1)[None].split(list(sizes), 2) for tensor in (query, key, value))
+        outputs = itertools.starmap(self.attention, zip(*parts, [rule] * len(sizes), strict=True))
+        rows = [output[0].transpose(0, 1) for output in outputs]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
+        """The output and each query's log-sum-exp, for merging blocks of keys. Has no dropout, and no autograd."""
+        scores = _scores(query, key, rule)
+        return (scores.softmax(-1) @ _per_head(value, query)).to(query.dtype), scores.logsumexp(-1)
+
+    def attention_block_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
+    ) -> Sequence[Tensor]:
+        """One block's part of the gradients of query, key and value, given the merged `output` and `log_sum`."""
+        (query, key, value), grad = inputs, grad.float()
+        weights = (_scores(query, key, rule) - log_sum[..., None]).exp()
+        slopes = weights * (grad @ _per_head(value, query).mT - (grad * output).sum(-1, keepdim=True)) * rule.scale
+        grads = slopes @ _per_head(key, query), slopes.mT @ query.float(), weights.mT @ grad
+        return [
+            each.unflatten(1, (like.size(1), -1)).sum(2).to(like.dtype)
+            for each, like in zip(grads, inputs, strict=True)
+        ]
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+        """Turn pairs of x's [sequence, batch, heads, width] features by [sequence, 1, 1, width] angles."""
+        return self.fused(_rotate)(x, cos, sin, interleaved)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)
@@ -93,6 +210,29 @@ class Device(ABC):
         """The norm of all of the tensors as one vector, in fp32."""
         norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
         return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    rows, columns = (-size % _FP8_ALIGNMENT for size in matrix.shape)
+    return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).contiguous().view(matrix.dtype)
+
+
+def _per_head(grouped: Tensor, query: Tensor) -> Tensor:
+    return grouped.float().repeat_interleave(query.size(1) // grouped.size(1), 1)
+
+
+def _scores(query: Tensor, key: Tensor, rule: AttentionRule) -> Tensor:
+    scores = query.float() @ _per_head(key, query).mT * rule.scale
+    return scores.masked_fill(~rule.mask(query.size(2), key.size(2), query.device), -math.inf)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if interleaved:
+        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+    else:
+        first, second = x.chunk(2, -1)
+        turned = torch.cat([-second, first], -1)
+    return torch.addcmul(x * cos, turned, sin)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
-from mindspeed_llm.device.base import Device
+from mindspeed_llm.device.base import AttentionRule, Device
 
 
 class Cpu(Device):
@@ -28,7 +28,13 @@ class Cpu(Device):
     def max_local_ranks(self) -> None:
         return None
 
-    def prepare(self) -> None:
+    def describe(self) -> str:
+        cpuinfo = Path("/proc/cpuinfo")
+        lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+        return next(names, platform.processor() or platform.machine())
+
+    def _prepare(self) -> None:
         cpu_as_cuda.install(lambda: int(self.peak_memory_mib() * 2**20))
 
     def torch_device(self) -> torch.device:
@@ -50,21 +56,12 @@ class Cpu(Device):
             return torch.float32
         return dtype
 
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        visible: Tensor | None,
-        causal: bool,
-        dropout: float,
-        scale: float,
-    ) -> Tensor:
-        flash_applies = visible is None and not dropout and query.size(-1) == value.size(-1)
-        if flash_applies and self.product_dtype(query.dtype) != query.dtype:
-            return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, scale)
-        return super().attention(query, key, value, visible=visible, causal=causal, dropout=dropout, scale=scale)
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        is_plain = not (rule.dropout or rule.needs_mask(query.size(2), key.size(2)))
+        if is_plain and query.size(-1) == value.size(-1) and self.product_dtype(query.dtype) != query.dtype:
+            causal = rule.causal and query.size(2) > 1
+            return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
+        return super().attention(query, key, value, rule)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return cpu_kernels.RMSNorm.apply(x, weight, eps)

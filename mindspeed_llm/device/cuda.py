@@ -1,14 +1,18 @@
 """NVIDIA GPUs. Megatron is written for them, so torch is left alone."""
 
+import functools
+import inspect
 import os
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
-from mindspeed_llm.device.base import Device
+from mindspeed_llm.device.base import AttentionRule, Device
 
-_FP8_ALIGNMENT = 16
+_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 class Cuda(Device):
@@ -26,7 +30,19 @@ class Cuda(Device):
     def max_local_ranks(self) -> int:
         return torch.cuda.device_count()
 
-    def prepare(self) -> None:
+    def describe(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def kernels(self) -> dict[str, str]:
+        return super().kernels() | {
+            "packed attention": "torch's varlen_attn in 16 bits" if _has_flash() else "the same, sample by sample",
+            "RMSNorm": "torch's fused rms_norm",
+            "SwiGLU": "Megatron's fused kernel",
+            **dict.fromkeys(("rotary", "head and loss"), "torch.compile"),
+            "fp8 product": "torch._scaled_mm" if _has_fp8_products() else "widened to fp32",
+        }
+
+    def _prepare(self) -> None:
         # Tensor parallelism overlaps its collectives with products only if kernels start in the order given.
         if not torch.cuda.is_initialized():
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -40,31 +56,32 @@ class Cuda(Device):
     def peak_memory_mib(self) -> float:
         return torch.cuda.max_memory_allocated() / 2**20
 
-    def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-        if torch.cuda.get_device_capability() < (8, 9):
-            return super().scaled_matmul(a, a_scale, b, b_scale, dtype)
-        # cuBLAS wants aligned sizes, a row-major left side and a column-major right side.
-        product = torch._scaled_mm(_aligned(a), _aligned(b.t()).t(), a_scale, b_scale, out_dtype=dtype)
-        return product[: a.size(0), : b.size(1)]
+    def fused[Function: Callable[..., Any]](self, function: Function) -> Function:
+        return _compiled(function)
 
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        visible: Tensor | None,
-        causal: bool,
-        dropout: float,
-        scale: float,
-    ) -> Tensor:
-        flash_applies = (
-            visible is None and query.dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0)
-        )
-        if not flash_applies and (repeats := query.size(1) // key.size(1)) > 1:
+    def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+        multiply = self._aligned_scaled_matmul if _has_fp8_products() else super().scaled_matmul
+        return multiply(a, a_scale, b, b_scale, dtype)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        if rule.needs_mask(query.size(2), key.size(2)) or not _suits_flash(query, value):
             # The memory-efficient kernel takes these cases, but not grouped queries.
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        return super().attention(query, key, value, visible=visible, causal=causal, dropout=dropout, scale=scale)
+            key, value = _ungrouped(query, key, value)
+        return super().attention(query, key, value, rule)
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
+    ) -> Tensor:
+        if rule.dropout or not _suits_flash(query, value):
+            return super().packed_attention(query, key, value, sizes, edges, rule)
+        options: dict[str, Any] = {"scale": rule.scale}
+        options["window_size"] = (-1 if rule.window is None else rule.window, 0 if rule.causal else -1)
+        if _VARLEN_TAKES_GROUPS:
+            options["enable_gqa"] = query.size(1) != key.size(1)
+        else:
+            key, value = _ungrouped(query, key, value)
+        longest = max(sizes)
+        return cast(Tensor, varlen_attn(query, key, value, edges, edges, longest, longest, **options))
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
         from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl  # One compiled kernel each way.
@@ -72,9 +89,28 @@ class Cuda(Device):
         return bias_swiglu_impl(gate_and_up, None)
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    rows, columns = (-size % _FP8_ALIGNMENT for size in matrix.shape)
-    return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).contiguous().view(matrix.dtype)
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, dynamic=True)  # Lengths change from batch to batch.
+
+
+def _has_flash() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
+def _has_fp8_products() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 9)
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    width = query.size(-1)
+    return query.dtype != torch.float32 and width == value.size(-1) <= 256 and width % 8 == 0 and _has_flash()
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if (repeats := query.size(1) // key.size(1)) == 1:
+        return key, value
+    return key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
 
 
 DEVICE = Cuda()

@@ -10,15 +10,17 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.device.base import AttentionRule
 
 
 def unsupported_attention_flag(config: Any) -> str | None:
     """The flag of a setting that the flash kernels cannot compute, if one is on."""
     flags = {
-        "--window-size": config.window_size is not None,
+        "--window-size": config.window_size is not None and not config.window_size[0] >= config.window_size[1] == 0,
         "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
         "--attention-backend": getattr(config, "attention_backend", None) in (AttnBackend.unfused, AttnBackend.local),
         "--softmax-type": config.softmax_type != "vanilla",
@@ -63,6 +65,8 @@ class FlashAttention(torch.nn.Module):
         self.attn_mask_type = attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.softmax_scale = softmax_scale
+        is_windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, max(1, layer_number))
+        self.window = config.window_size[0] if is_windowed else None
 
     def forward(
         self,
@@ -81,39 +85,26 @@ class FlashAttention(torch.nn.Module):
         if attention_bias is not None:
             raise NotImplementedError("FlashAttention takes no attention bias")
         value = value.contiguous()  # As a view, it would keep the whole QKV projection alive until backward.
-        if packed_seq_params is None:
-            return self._attend(query, key, value, attention_mask, attn_mask_type)
-        if attention_mask is not None or packed_seq_params.cu_seqlens_q_padded is not None:
-            raise NotImplementedError("FlashAttention takes neither a mask nor padded lengths with packed sequences")
-        sizes = getattr(packed_seq_params, "sizes", None) or packed_seq_params.cu_seqlens_q.diff().tolist()
-        sequences = zip(*(tensor.unsqueeze(1).split(sizes) for tensor in (query, key, value)), strict=True)
-        outputs = [self._attend(queries, keys, values, None, attn_mask_type) for queries, keys, values in sequences]
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).squeeze(1)
-
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None,
-        attn_mask_type: AttnMaskType | None,
-    ) -> Tensor:
-        queries, keys = query.size(0), key.size(0)
-        visible = None if attention_mask is None else ~attention_mask
-        causal = visible is None and queries > 1 and (attn_mask_type or self.attn_mask_type) == AttnMaskType.causal
-        if causal and queries != keys:
-            # The kernels align the diagonal with the first key, but cached keys come before the queries.
-            visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
-            causal = False
         dropout = self.dropout if self.training else 0.0
+        causal = attention_mask is None and (attn_mask_type or self.attn_mask_type) == AttnMaskType.causal
+        rule = AttentionRule(
+            scale=query.size(-1) ** -0.5 if self.softmax_scale is None else self.softmax_scale,
+            causal=causal or self.window is not None,
+            window=self.window,
+            visible=None if attention_mask is None else ~attention_mask,
+            dropout=dropout,
+        )
         # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
         own_stream = dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():
-            output = device.current().attention(
-                *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
-                visible=visible,
-                causal=causal,
-                dropout=dropout,
-                scale=query.size(-1) ** -0.5 if self.softmax_scale is None else self.softmax_scale,
-            )
-        return output.permute(2, 0, 1, 3).flatten(2).contiguous()
+            if packed_seq_params is not None:
+                return _attend_packed(query, key, value, packed_seq_params, rule).flatten(1).contiguous()
+            query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+            return device.current().attention(query, key, value, rule).permute(2, 0, 1, 3).flatten(2).contiguous()
+
+
+def _attend_packed(query: Tensor, key: Tensor, value: Tensor, lengths: Any, rule: AttentionRule) -> Tensor:
+    if rule.visible is not None or lengths.cu_seqlens_q_padded is not None:
+        raise NotImplementedError("FlashAttention takes neither a mask nor padded lengths with packed sequences")
+    sizes = getattr(lengths, "sizes", None) or lengths.cu_seqlens_q.diff().tolist()
+    return device.current().packed_attention(query, key, value, sizes, lengths.cu_seqlens_q, rule)

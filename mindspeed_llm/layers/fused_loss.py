@@ -158,34 +158,22 @@ class _Pass:
 
     def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: Tensor | None) -> Tensor:
         x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
-        tokens = len(x)
+        tokens, exponentiate = len(x), self.kernels.fused(_exponentiate)
         # Allocated up front: small tensors that outlive large ones fragment a CPU's heap.
         peaks, sums = x.new_empty(2, len(self.parts), tokens, 1, dtype=torch.float32)
         target = x.new_zeros(tokens, dtype=torch.float32)
         for number, part in enumerate(self.parts):
-            logits = self._logits(x, part)
             index, inside = _locate(columns, part)
-            target = torch.where(inside, logits.gather(1, index).squeeze(1), target)
-            slope = 1 - (logits / cap).square_() if cap and grads else None
-            exponentials = logits.sub_(torch.amax(logits, 1, keepdim=True, out=peaks[number])).exp_()
-            torch.sum(exponentials, 1, keepdim=True, out=sums[number])
-            if store is not None:
-                _piece_of(store, part, tokens).copy_(exponentials if slope is None else exponentials.mul_(slope))
+            products = self.kernels.matmul(x, self.weight[part].t())
+            bias = None if self.bias is None else self.bias[part]
+            piece = None if store is None else _piece_of(store, part, tokens)
+            peaks[number], sums[number], picked = exponentiate(products, bias, index, piece, self.head.multiplier, cap)
+            target = torch.where(inside, picked, target)
         # A rank that holds padding only has no parts, and gets -inf.
         log_sum, target = self._over_ranks(sums.log_().add_(peaks).logsumexp(0).squeeze(1), target)
         if grads is not None and store is not None:
             self._add_gradients(x, chunk, store, peaks, log_sum, target, grads)
         return log_sum - target
-
-    def _logits(self, x: Tensor, part: slice) -> Tensor:
-        logits = self.kernels.matmul(x, self.weight[part].t()).float()
-        if self.bias is not None:
-            logits += self.bias[part]
-        if self.head.multiplier != 1:
-            logits *= self.head.multiplier
-        if cap := self.head.softcap:
-            logits.div_(cap).tanh_().mul_(cap)
-        return logits
 
     def _over_ranks(self, log_sum: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         group = self.head.group
@@ -212,16 +200,40 @@ class _Pass:
             at_label *= 1 - (target / cap).square()
         factors = peaks.sub_(log_sum[:, None]).exp_().mul_(scale[:, None])
         for number, part in enumerate(self.parts):
-            piece = _piece_of(store, part, len(x)).to(self.dtype).mul_(factors[number])
             index, inside = _locate(self.columns[chunk], part)
-            entries = torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index))
-            piece.scatter_(1, index, entries)
+            piece = _piece_of(store, part, len(x)).to(self.dtype)
+            self.kernels.fused(_to_gradient)(piece, factors[number], index, inside, at_label)
             if grads.hidden is not None:
                 self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
             if grads.weight is not None:
                 self.kernels.add_matmul(grads.weight[part], piece.t(), x)
             if grads.bias is not None:
                 grads.bias[part] += piece.sum(0, dtype=torch.float32)
+
+
+def _exponentiate(
+    products: Tensor, bias: Tensor | None, index: Tensor, piece: Tensor | None, multiplier: float, cap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's peak, its sum of exponentials, and its logit at `index`. `piece` gets what backward needs."""
+    logits = products.float()
+    if bias is not None:
+        logits += bias
+    if multiplier != 1:
+        logits *= multiplier
+    if cap:
+        logits.div_(cap).tanh_().mul_(cap)
+    picked, peak = logits.gather(1, index).squeeze(1), logits.amax(1, keepdim=True)
+    slope = 1 - (logits / cap).square_() if cap and piece is not None else None
+    exponentials = logits.sub_(peak).exp_()
+    total = exponentials.sum(1, keepdim=True)
+    if piece is not None:
+        piece.copy_(exponentials if slope is None else exponentials.mul_(slope))
+    return peak, total, picked
+
+
+def _to_gradient(piece: Tensor, factor: Tensor, index: Tensor, inside: Tensor, at_label: Tensor) -> None:
+    piece.mul_(factor)
+    piece.scatter_(1, index, torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index)))
 
 
 def _piece_of(store: Tensor, part: slice, tokens: int) -> Tensor:

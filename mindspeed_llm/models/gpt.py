@@ -63,6 +63,7 @@ def block_spec(model_config: Any, vp_stage: int | None = None) -> Any:
     settings = LayerSettings.of(config)
     spec = get_gpt_decoder_block_spec(config, False, qk_l2_norm=config.qk_l2_norm, vp_stage=vp_stage)
     layers = _fast_layers(config) if settings.fast_path else {}
+    config.fuses_rotary = settings.fast_path and not config.multi_latent_attention and config.context_parallel_size == 1
     if config.adapter is not None:
         layers |= {ColumnParallelLinear: AdaptedColumnParallelLinear, RowParallelLinear: AdaptedRowParallelLinear}
     spec = _substituted(spec, layers)

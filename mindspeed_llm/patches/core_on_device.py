@@ -51,7 +51,7 @@ PATCHES = (
         why="Megatron queues the switch until CUDA starts, which is never, so replicated weights drift apart "
         "under dropout. Silent.",
         until="Megatron switches streams through torch.accelerator.",
-        devices=("cpu",),
+        devices=("cpu", "npu"),
     ),
     Patch(
         name="expert-split-sizes",
@@ -61,6 +61,6 @@ PATCHES = (
         signature="tensor, as_numpy, record_stream",
         why="Only CUDA tensors are converted to the sizes that the experts' all-to-all needs.",
         until="Megatron converts tensors on any device.",
-        devices=("cpu",),
+        devices=("cpu", "npu"),
     ),
 )

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from mindspeed_llm import device
 from mindspeed_llm.patching import Patch
 
 
@@ -19,9 +22,23 @@ def _no_warm_up(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _collective_device(local_rank: int | None = None) -> torch.device:
+    return device.current().torch_device()
+
+
 _UNTIL = "Megatron runs without CUDA."
 
 PATCHES = (
+    Patch(
+        name="signal-device",
+        target="megatron.training.dist_signal_handler:get_device",
+        action="replace",
+        using=_collective_device,
+        signature="local_rank",
+        why="It knows NCCL and gloo only, so --exit-signal-handler fails under HCCL.",
+        until=_UNTIL,
+        devices=("npu",),
+    ),
     Patch(
         name="start-without-cuda",
         target="megatron.training.initialize:initialize_megatron",
@@ -40,7 +57,7 @@ PATCHES = (
         signature="model_config, tp_group, ...",
         why="Nothing is compiled, and the warm-up ends with a call that a CPU-only torch rejects.",
         until=_UNTIL,
-        devices=("cpu",),
+        devices=("cpu", "npu"),
     ),
     Patch(
         name="no-fuser-warm-up",
@@ -50,6 +67,6 @@ PATCHES = (
         signature="config, ...",
         why="Nothing is compiled, so its dummy steps at full size only cost time.",
         until=_UNTIL,
-        devices=("cpu",),
+        devices=("cpu", "npu"),
     ),
 )

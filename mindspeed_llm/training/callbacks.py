@@ -9,6 +9,7 @@ from megatron.training.callbacks import Callback
 from megatron.training.datasets.data_samplers import build_pretraining_data_loader
 from megatron.training.training import evaluate_and_print_results
 
+from mindspeed_llm import device
 from mindspeed_llm.training.providers import SampleData, TrainingData
 from mindspeed_llm.training.step import ForwardStep
 
@@ -24,11 +25,12 @@ class FusedAdam(Callback):
             adam = getattr(wrapper, "optimizer", None)
             if not isinstance(adam, torch.optim.Adam):
                 continue
+            fused = self._fused and (adam.defaults["decoupled_weight_decay"] or device.current().fuses_plain_adam)
             for group in adam.param_groups:
-                group["fused"] = self._fused or None
+                group["fused"] = fused or None
             for parameter, state in adam.state.items():
                 if "step" in state:
-                    on_device = self._fused or adam.defaults["capturable"]
+                    on_device = fused or adam.defaults["capturable"]
                     state["step"] = state["step"].to(parameter.device if on_device else "cpu")
 
 

@@ -1,0 +1,231 @@
+"""`doctor --self-test`: each kernel on the user's device against plain PyTorch on the CPU, forward and backward."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindspeed_llm import console, device
+from mindspeed_llm.cli import quiet
+from mindspeed_llm.device.base import AttentionRule, Device
+from mindspeed_llm.device.cpu import DEVICE as CPU
+from mindspeed_llm.errors import UserError
+
+# Relative L2 errors. Wrong conventions give errors near 1.
+_TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
+_SIZES = (70, 1, 130)
+_SCALE = 0.2
+
+
+class Case(NamedTuple):
+    name: str
+    shapes: Sequence[tuple[int, ...]]
+    fused: Callable[..., Tensor]
+    portable: Callable[..., Tensor]
+
+
+def run() -> int:
+    quiet.silence_known_warnings()
+    here = device.current()
+    here.prepare()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    rows = [
+        (case.name, dtype, functools.partial(_compare, case, dtype)) for case in _cases(here) for dtype in _TOLERANCES
+    ]
+    rows += [
+        ("weight gradient", torch.bfloat16, _weight_gradient),
+        ("AdamW", torch.float32, _adamw),
+        ("NF4", torch.bfloat16, _nf4),
+        *([("fp8 product", torch.bfloat16, _fp8)] if here.has_fp8() else []),
+        ("random streams", torch.float32, _random_streams),
+        (f"{here.distributed_backend}, {os.environ['WORLD_SIZE']} rank(s)", torch.float32, _collectives),
+    ]
+    console.say(f"\n{'Self-test':26}{'type':10}{'forward':10}{'backward':10}")
+    failures = sum(not _report(*row) for row in rows)
+    total = torch.tensor([failures], device=here.torch_device())
+    if dist.is_initialized():
+        dist.all_reduce(total, dist.ReduceOp.MAX)
+        dist.destroy_process_group()
+    if failures := int(total):
+        raise UserError(f"{failures} check(s) failed, so do not trust this device. --no-fast-path avoids most kernels.")
+    console.say(f"All {len(rows)} checks passed.")
+    return 0
+
+
+def _report(name: str, dtype: torch.dtype, measure: Callable[[], Sequence[float]]) -> bool:
+    torch.manual_seed(0)
+    try:
+        errors = measure()
+        passed = all(error <= _TOLERANCES[dtype] for error in errors)
+        text = f"{''.join(f'{error:<10.1e}' for error in errors):20}{'ok' if passed else 'FAILED'}"
+    except Exception as error:
+        passed, text = False, f"{'':20}FAILED: {' '.join(str(error).split())[:200]}"
+    console.say(f"  {name:24}{str(dtype).removeprefix('torch.'):10}{text}")
+    return passed
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.detach().cpu().float() - expected.detach()).norm() / expected.detach().norm())
+
+
+def _to_device(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().to(device.current().torch_device())
+
+
+def _compare(case: Case, dtype: torch.dtype) -> list[float]:
+    values = [torch.randn(shape).to(dtype) for shape in case.shapes]
+    inputs = [_to_device(value).requires_grad_() for value in values]
+    references = [value.float().requires_grad_() for value in values]
+    actual, expected = case.fused(*inputs), case.portable(*references)
+    grad = torch.randn(expected.shape).to(actual.dtype)
+    grads = (
+        torch.autograd.grad(actual, inputs, _to_device(grad)),
+        torch.autograd.grad(expected, references, grad.float()),
+    )
+    # Not max(), which could hide a NaN.
+    return [_error(actual, expected), float(torch.tensor(list(map(_error, *grads))).max())]
+
+
+def _cases(here: Device) -> Iterator[Case]:
+    def both(name: str, shapes: Sequence[tuple[int, ...]], call: Callable[..., Tensor]) -> Case:
+        """`call` takes a function that finds a kernel by name, then the tensors."""
+        fused = functools.partial(call, functools.partial(getattr, here))
+        return Case(
+            name, shapes, fused, functools.partial(call, lambda name: functools.partial(getattr(Device, name), CPU))
+        )
+
+    def attention(mask: Tensor | None = None, **rule: Any) -> Callable[..., Tensor]:
+        def call(kernel: Any, *inputs: Tensor) -> Tensor:
+            visible = None if mask is None else mask.to(inputs[0].device)
+            return kernel("attention")(*inputs, AttentionRule(scale=_SCALE, visible=visible, **rule))
+
+        return call
+
+    def packed(kernel: Any, *inputs: Tensor, window: int | None = None) -> Tensor:
+        edges = torch.tensor([0, *_SIZES]).cumsum(0).to(inputs[0].device, torch.int32)
+        return kernel("packed_attention")(*inputs, _SIZES, edges, AttentionRule(scale=_SCALE, window=window))
+
+    def rotary(kernel: Any, x: Tensor, *, interleaved: bool) -> Tensor:
+        angles = torch.outer(torch.arange(33.0), torch.linspace(0.01, 1, 32))
+        angles = (angles.repeat_interleave(2, 1) if interleaved else angles.repeat(1, 2))[:, None, None]
+        return kernel("rotary")(x, angles.cos().to(x), angles.sin().to(x), interleaved=interleaved)
+
+    query, key = (2, 6, 150, 64), (2, 2, 150, 64)
+    scattered = (torch.rand(2, 1, 150, 150) < 0.5) | torch.eye(150, dtype=torch.bool)
+    tokens = [(sum(_SIZES), heads, 64) for heads in (6, 2, 2)]
+    yield both("attention, causal", (query, key, key), attention())
+    yield both("attention, windowed", (query, key, key), attention(window=17))
+    yield both("attention, masked", (query, key, key), attention(scattered, causal=False))
+    yield both("attention, cached keys", ((2, 6, 5, 64), key, key), attention())
+    yield both("attention, narrow values", (query, key, (2, 2, 150, 32)), attention())
+    yield both("attention, packed", tokens, packed)
+    yield both("attention, packed window", tokens, functools.partial(packed, window=17))
+    yield Case("attention, in blocks", (query, key, key), _InBlocks.apply, both("", (), attention()).portable)
+    yield both("RMSNorm", ((33, 2, 192), (192,)), lambda kernel, x, weight: kernel("rms_norm")(x, weight, 0.1))
+    yield Case("SwiGLU", ((33, 2, 192),), here.swiglu, lambda x: F.silu(x[..., :96]) * x[..., 96:])
+    yield both("rotary", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=False))
+    yield both("rotary, interleaved", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=True))
+    labels = torch.randint(1001, (77,))
+    plain_loss = lambda x, weight: F.cross_entropy(x @ weight.t() / 8, labels, reduction="none")  # noqa: E731
+    yield Case("head and loss", ((77, 64), (1001, 64)), functools.partial(_head_losses, labels), plain_loss)
+
+
+class _InBlocks(torch.autograd.Function):
+    """Causal attention of the first half by itself, and of the second over two blocks of keys, as a ring would do."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        blocks = [device.current().attention_block(*block) for block in _blocks(inputs)]
+        (first, first_sum), (past, past_sum), (own, own_sum) = blocks
+        ctx.sums = first_sum, torch.logaddexp(past_sum, own_sum)
+        second = past * (past_sum - ctx.sums[1]).exp()[..., None] + own * (own_sum - ctx.sums[1]).exp()[..., None]
+        output = torch.cat([first, second.to(first.dtype)], 2)
+        ctx.save_for_backward(*inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        *inputs, output = ctx.saved_tensors
+        totals = [torch.zeros_like(tensor) for tensor in inputs]
+        for half, (*block, rule), (*parts, _) in zip((0, 1, 1), _blocks(inputs), _blocks(totals), strict=True):
+            given = grad.chunk(2, 2)[half], block, output.chunk(2, 2)[half], ctx.sums[half], rule
+            for part, each in zip(parts, device.current().attention_block_backward(*given), strict=True):
+                part += each
+        return tuple(totals)
+
+
+def _blocks(tensors: Sequence[Tensor]) -> list[Any]:
+    queries, keys, values = (tensor.chunk(2, 2) for tensor in tensors)
+    halves = ((0, 0), (1, 0), (1, 1))
+    return [(queries[q], keys[k], values[k], AttentionRule(scale=_SCALE, causal=q == k)) for q, k in halves]
+
+
+def _head_losses(labels: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    from mindspeed_llm.layers import fused_loss
+
+    head = fused_loss.Head(
+        group=None, first_id=0, real_rows=len(weight), multiplier=1 / 8, softcap=None, slices=3, memory_bytes=2**17
+    )
+    return fused_loss.token_losses(x, weight, None, _to_device(labels), head)
+
+
+def _weight_gradient() -> list[float]:
+    total, grad, x = torch.randn(48, 64), torch.randn(33, 48).bfloat16(), torch.randn(33, 64).bfloat16()
+    result = _to_device(total)
+    device.current().add_matmul(result, _to_device(grad).t(), _to_device(x))
+    return [_error(result, total + grad.float().t() @ x.float())]
+
+
+def _adamw() -> list[float]:
+    start, grads, updates = torch.randn(300), torch.randn(3, 300), []
+    for weight, fused in ((_to_device(start), True), (start.clone(), False)):
+        optimizer = torch.optim.AdamW([weight], lr=0.1, weight_decay=0.1, fused=fused)
+        for grad in grads:
+            weight.grad = grad.to(weight.device)
+            optimizer.step()
+        updates.append(weight.cpu() - start)
+    return [_error(updates[0], updates[1])]
+
+
+def _nf4() -> list[float]:
+    from mindspeed_llm.layers import nf4
+
+    weight = torch.randn(48, 96).bfloat16()
+    return [_error(nf4.dequantize(nf4.quantize(_to_device(weight))), nf4.dequantize(nf4.quantize(weight)).float())]
+
+
+def _fp8() -> list[float]:
+    a, b = torch.randn(33, 50).to(torch.float8_e5m2), torch.randn(50, 21).to(torch.float8_e4m3fn)
+    half, triple = _to_device(torch.tensor(0.5)), _to_device(torch.tensor(3.0))
+    product = device.current().scaled_matmul(_to_device(a), half, _to_device(b), triple, torch.bfloat16)
+    return [_error(product, 1.5 * a.float() @ b.float())]
+
+
+def _random_streams() -> list[float]:
+    """Dropout must repeat once Megatron puts a state back, and only then."""
+    here, state = device.current(), torch.cuda.get_rng_state()
+
+    def draw() -> Tensor:
+        x = torch.linspace(-1, 1, 4096).view(1, 2, 32, 64).to(here.torch_device())
+        return F.dropout(here.attention(x, x, x, AttentionRule(scale=_SCALE, dropout=0.5)), 0.5).cpu()
+
+    first, second = draw(), draw()
+    here.set_rng_state(state)
+    return [_error(draw(), first) + first.equal(second)]
+
+
+def _collectives() -> list[float]:
+    dist.init_process_group(device.current().distributed_backend)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    total, shard = _to_device(torch.arange(4.0) + rank), _to_device(torch.tensor([rank + 1.0]))
+    gathered = shard.new_empty(ranks)
+    dist.all_reduce(total)
+    dist.all_gather_into_tensor(gathered, shard)
+    dist.reduce_scatter_tensor(shard, gathered)
+    expected = torch.cat([ranks * (torch.arange(4.0) + (ranks - 1) / 2), torch.tensor([ranks * (rank + 1.0)])])
+    return [_error(torch.cat([total, shard]), expected)]

@@ -1,0 +1,153 @@
+"""Ascend NPUs, through torch_npu and HCCL."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_llm.device import npu_as_cuda, npu_attention
+from mindspeed_llm.device.base import AttentionRule, Device
+
+_FP8_CHIPS = ("Ascend950", "Ascend910_95")
+
+
+class Npu(Device):
+    name = "npu"
+    distributed_backend = "hccl"
+    compiles_small_functions = False
+    runs_cuda_extensions = False
+    data_workers = 2
+    piece_bytes = 128 * 2**20
+    # HCCL's own time-outs, of about half an hour, must end before the process group's.
+    timeout_minutes = 60
+    fuses_plain_adam = False
+
+    @functools.cached_property
+    def _torch_npu(self) -> Any:
+        return importlib.import_module("torch_npu")
+
+    def is_available(self) -> bool:
+        return importlib.util.find_spec("torch_npu") is not None and self._torch_npu.npu.is_available()
+
+    def max_local_ranks(self) -> int:
+        return self._torch_npu.npu.device_count()  # Of those in ASCEND_RT_VISIBLE_DEVICES.
+
+    def describe(self) -> str:
+        return self._torch_npu.npu.get_device_name()
+
+    def kernels(self) -> dict[str, str]:
+        return super().kernels() | {
+            **dict.fromkeys(("attention", "packed attention", "attention block"), "npu_fusion_attention"),
+            "RMSNorm": "npu_rms_norm",
+            "SwiGLU": "npu_swiglu",
+            "rotary": "npu_rotary_mul",
+            "weight gradient": "MindSpeed's npu_matmul_add_fp32" if self._matmul_add else "torch.mm, then add",
+            "fp8 product": "torch._scaled_mm" if self.has_fp8() else "none on this chip",
+        }
+
+    def _prepare(self) -> None:
+        # The default of two minutes is less than the first rank may need to index its data.
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")
+        if "PYTORCH_ALLOC_CONF" not in os.environ:  # Both at once are fatal.
+            os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+        # Inductor has no back end for an NPU, and bitsandbytes would try it.
+        torch.compiler.set_stance("force_eager")
+        npu_as_cuda.install(self._torch_npu, self.torch_device)
+
+    def torch_device(self) -> torch.device:
+        return torch.device("npu", self._torch_npu.npu.current_device())
+
+    def set_rng_state(self, state: Tensor) -> None:
+        self._torch_npu.npu.set_rng_state(state.cpu())
+
+    def peak_memory_mib(self) -> float:
+        return self._torch_npu.npu.max_memory_allocated() / 2**20
+
+    def has_fp8(self) -> bool:
+        return self.describe().startswith(_FP8_CHIPS)
+
+    @functools.cached_property
+    def _matmul_add(self) -> Any:
+        """MindSpeed's operator, without its adaptor. PyPI's package of that name is a placeholder without it."""
+        try:
+            return importlib.import_module("mindspeed.ops.npu_matmul_add").npu_matmul_add_fp32
+        except Exception as error:
+            if not (isinstance(error, ModuleNotFoundError) and str(error.name).split(".")[0] == "mindspeed"):
+                self._note_fallback("npu_matmul_add_fp32", f"this installation ({error})")
+            return None
+
+    def add_matmul(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        is_weight_gradient = all(tensor.is_contiguous() for tensor in (total, a.t(), b))
+        widens = total.dtype == torch.float32 and a.dtype == b.dtype != torch.float32
+        if widens and is_weight_gradient and self._matmul_add is not None:
+            try:
+                self._matmul_add(b, a.t(), total)
+                return
+            except (ImportError, RuntimeError, OSError) as error:  # It is compiled at its first call.
+                self._note_fallback("npu_matmul_add_fp32", f"this installation ({str(error).strip()[:200]})")
+                self._matmul_add = None
+        super().add_matmul(total, a, b)
+
+    def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._aligned_scaled_matmul(a, a_scale, b, b_scale, dtype)
+
+    def _takes_attention(self, query: Tensor, key: Tensor, value: Tensor, length: int) -> bool:
+        limit = npu_attention.limit_exceeded(query, key, value, query.size(1), length)
+        return self._within_limits("npu_fusion_attention", limit)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        if self._takes_attention(query, key, value, key.size(2)):
+            return npu_attention.attention(self._torch_npu, query, key, value, rule)
+        return super().attention(query, key, value, rule)
+
+    def packed_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
+    ) -> Tensor:
+        if self._takes_attention(query, key, value, len(key)):
+            return npu_attention.packed(self._torch_npu, query, key, value, sizes, rule)
+        return super().packed_attention(query, key, value, sizes, edges, rule)
+
+    def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
+        if self._takes_attention(query, key, value, key.size(2)):
+            return npu_attention.block(self._torch_npu, query, key, value, rule.without_dropout())
+        return super().attention_block(query, key, value, rule)
+
+    def attention_block_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
+    ) -> Sequence[Tensor]:
+        query, key, value = inputs
+        if self._takes_attention(query, key, value, key.size(2)):
+            return npu_attention.block_backward(self._torch_npu, grad, inputs, output, log_sum, rule)
+        return super().attention_block_backward(grad, inputs, output, log_sum, rule)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not x.numel():
+            return super().rms_norm(x, weight, eps)
+        gamma = weight if weight.dtype == x.dtype else weight.float()
+        rows = x if 2 <= x.dim() <= 8 else x.reshape(-1, x.size(-1))
+        output = self._torch_npu.npu_rms_norm(rows, gamma, epsilon=eps)[0]
+        return output if rows is x else output.view(x.shape)
+
+    def swiglu(self, gate_and_up: Tensor) -> Tensor:
+        if not gate_and_up.numel():  # An expert without tokens.
+            return super().swiglu(gate_and_up)
+        return self._torch_npu.npu_swiglu(gate_and_up.contiguous(), dim=-1)
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+        _, batch, heads, width = x.shape
+        limits = {
+            "heads of 896 or wider": width >= 896,
+            "1,000 heads or rows": max(batch, heads) >= 1000 or (interleaved and batch * heads >= 1000),
+        }
+        if self._within_limits("npu_rotary_mul", next((name for name, is_hit in limits.items() if is_hit), None)):
+            mode = "interleave" if interleaved else "half"
+            return self._torch_npu.npu_rotary_mul(x.contiguous(), cos, sin, rotary_mode=mode)
+        return super().rotary(x, cos, sin, interleaved=interleaved)
+
+
+DEVICE = Npu()

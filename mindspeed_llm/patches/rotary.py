@@ -1,0 +1,63 @@
+"""Rotary position embeddings through the device's kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_llm import device
+from mindspeed_llm.patching import Patch
+
+
+def _tables(angles: Tensor, edges: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Every layer needs the same ones, so they are kept on the tensor that Megatron hands to each."""
+    owner: Any = angles if edges is None else edges
+    kept: Any = getattr(owner, "rotary_tables", (None, None, None))
+    source, dtype, tables = kept
+    if dtype != like.dtype or source != (angles.data_ptr(), len(angles)):
+        source = angles.data_ptr(), len(angles)
+        if edges is not None:
+            tokens = torch.arange(len(like), device=like.device, dtype=edges.dtype)
+            angles = angles[tokens - edges[torch.searchsorted(edges, tokens, right=True) - 1]]
+        tables = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
+        owner.rotary_tables = source, like.dtype, tables
+    return tables
+
+
+def _through_the_device(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def apply_rotary_pos_emb(
+        t: Tensor,
+        freqs: Tensor,
+        config: Any,
+        cu_seqlens: Tensor | None = None,
+        mscale: float = 1.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        is_plain = not args and kwargs.keys() <= {"cp_group", "max_seqlen"} and freqs.shape[1:] == (1, 1, t.size(-1))
+        if cu_seqlens is not None:
+            is_plain = is_plain and len(freqs) == kwargs.get("max_seqlen")
+        if not (is_plain and getattr(config, "fuses_rotary", False)):
+            return original(t, freqs, config, cu_seqlens, mscale, *args, **kwargs)
+        x = t if cu_seqlens is None else t.unsqueeze(1)
+        turned = device.current().rotary(x, *_tables(freqs, cu_seqlens, x), interleaved=config.rotary_interleaved)
+        # Applied afterwards, since the NPU's kernel takes no cosine above 1.
+        return (turned if mscale == 1 else turned * mscale).view(t.shape)
+
+    return apply_rotary_pos_emb
+
+
+PATCHES = (
+    Patch(
+        name="rotary-kernel",
+        target="megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
+        action="wrap",
+        using=_through_the_device,
+        signature="t, freqs, config, cu_seqlens, mscale, ...",
+        why="Its only fused kernel is TransformerEngine's, and without it each layer computes the tables again.",
+        until="The rotary kernel comes from a spec.",
+    ),
+)
