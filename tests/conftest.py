@@ -1,5 +1,6 @@
 """This process imports everything once and then forks the ranks, so it never starts threads or process groups."""
 
+import contextlib
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
@@ -10,6 +11,7 @@ import pytest
 import mindspeed_llm.cli.jobs  # noqa: F401
 from mindspeed_llm.layers import nf4
 from tests.support import tiny, tuning
+from tests.support.accelerator import Accelerator
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,3 +61,9 @@ def chats(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     return tuning.save_records(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", tuning.pairs(13))
+
+
+@pytest.fixture(scope="session")
+def accelerator(_warm_process):
+    with contextlib.closing(Accelerator()) as server:
+        yield server

@@ -135,7 +135,12 @@ def test_packed_attention_multiplies_only_within_samples(monkeypatch):
         "scaled_dot_product_attention",
         lambda query, *args, **kwargs: sizes.append(query.size(2)) or real(query, *args, **kwargs),
     )
-    settings = {"window_size": None, "attn_logit_softcapping": None, "softmax_type": "vanilla"}
+    settings = {
+        "window_size": None,
+        "window_attn_skip_freq": None,
+        "attn_logit_softcapping": None,
+        "softmax_type": "vanilla",
+    }
     attention = FlashAttention(
         SimpleNamespace(**settings, context_parallel_size=1, attention_dropout=0), 1, AttnMaskType.causal
     )

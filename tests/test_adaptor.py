@@ -10,7 +10,8 @@ from megatron.core import tensor_parallel
 from mindspeed_llm import megatron_adaptor
 from mindspeed_llm.cli.main import main
 from scripts.update_patches import FOLDER, generated_files
-from tests.support.ranks import fork_ranks, on_ranks
+from tests.support.forking import fork_ranks
+from tests.support.ranks import on_ranks
 
 
 def test_upstream_has_not_moved_under_a_patch():
@@ -27,7 +28,8 @@ def test_the_catalogue_is_current():
 def test_the_patches_command_lists_every_patch():
     outcome = fork_ranks(lambda: main(["patches", "--json"]), 1)
     states = {row["name"]: row["state"] for row in map(json.loads, outcome.stdout.splitlines())}
-    assert states == {patch.name: "applied" for patch in megatron_adaptor.all_patches()}
+    expected = {patch.name: "applied" for patch in megatron_adaptor.all_patches()}
+    assert states == expected | {"signal-device": "not needed on cpu"}
 
 
 def test_undo_restores_megatron_and_apply_patches_it_again():
@@ -37,7 +39,12 @@ def test_undo_restores_megatron_and_apply_patches_it_again():
         assert tensor_parallel.checkpoint is patched
         megatron_adaptor.undo()
         assert tensor_parallel.checkpoint is patched.__wrapped__
-        assert not any(map(megatron_adaptor.is_applied, megatron_adaptor.all_patches()))
+        assert not any(
+            map(
+                megatron_adaptor.is_applied,
+                (each for each in megatron_adaptor.all_patches() if each.devices != ("npu",)),
+            )
+        )
         megatron_adaptor.apply()
         assert tensor_parallel.checkpoint(lambda values: values[0] + 1, False, [2]) == 3
 
@@ -84,7 +91,7 @@ config = Config(num_layers=1, hidden_size=4, num_attention_heads=1)
 config.embedding_multiplier_scale = 3.0
 layer = tensor_parallel.VocabParallelEmbedding(5, 4, init_method=torch.nn.init.normal_, config=config)
 assert abs(layer(torch.tensor([[1]])).std(correction=0) - 3) < 1e-3
-assert all(map(megatron_adaptor.is_applied, megatron_adaptor.all_patches()))
+assert all(megatron_adaptor.is_applied(each) for each in megatron_adaptor.all_patches() if each.devices != ("npu",))
 """
 WITHOUT_TRITON = 'import sys; sys.modules["triton"] = None\n'
 

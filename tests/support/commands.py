@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from mindspeed_llm.cli.main import main
 from mindspeed_llm.training.step import ForwardStep
-from tests.support.ranks import fork_ranks
+from tests.support.forking import fork_ranks
 
 TP2 = ("--tensor-model-parallel-size", 2)
 PP2 = ("--pipeline-model-parallel-size", 2)

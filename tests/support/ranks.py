@@ -1,89 +1,13 @@
-"""Running a function on several ranks, forked from the warm test process."""
+"""Checks that run inside Megatron's process groups."""
 
 import contextlib
-import os
-import signal
-import socket
-import sys
-import tempfile
-import time
-import traceback
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-TIMEOUT_SECONDS = 150
-
-
-@dataclass
-class Outcome:
-    status: int
-    stdout: str
-    stderr: str
-
-
-def fork_ranks(function, ranks):
-    """As under torchrun, the first rank to fail ends the others."""
-    with tempfile.TemporaryDirectory() as name, socket.socket() as probe:
-        folder = Path(name)
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-        probe.close()
-        children = []
-        for rank in range(ranks):
-            if (child := os.fork()) == 0:
-                _be_a_rank(function, rank, ranks, port, folder)
-            children.append(child)
-        status = _wait_for(children)
-        return Outcome(status, (folder / "stdout").read_text(), (folder / "stderr").read_text())
-
-
-def _be_a_rank(function, rank, ranks, port, folder):
-    status = 1
-    try:
-        for number, name in ((1, "stdout"), (2, "stderr")):
-            os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
-            setattr(sys, name, os.fdopen(number, "w", buffering=1, closefd=False))
-        os.environ.update(
-            RANK=str(rank),
-            LOCAL_RANK=str(rank),
-            WORLD_SIZE=str(ranks),
-            MASTER_ADDR="127.0.0.1",
-            MASTER_PORT=str(port),
-            TORCHELASTIC_ERROR_FILE=str(folder / str(rank) / "error.json"),
-        )
-        function()
-        status = 0
-    except SystemExit as stop:
-        status = stop.code or 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        sys.stdout.flush()
-        os._exit(status)
-
-
-def _wait_for(children):
-    deadline, failure = time.monotonic() + TIMEOUT_SECONDS, 0
-    try:
-        while children and time.monotonic() < deadline:
-            for child in list(children):
-                done, status = os.waitpid(child, os.WNOHANG)
-                if done:
-                    children.remove(child)
-                    if status and not failure:
-                        failure, deadline = os.waitstatus_to_exitcode(status), time.monotonic() + 1
-            time.sleep(0.01)
-        return failure or (-signal.SIGALRM if children else 0)
-    finally:
-        for child in children:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
+from tests.support.forking import fork_ranks
 
 
 def on_ranks(function, tensor=1):

@@ -1,0 +1,161 @@
+"""An accelerator against the CPU, through the launchers. Tests named `one_rank` need a single device."""
+
+import functools
+
+import pytest
+
+from tests.support import tiny, tuning
+from tests.support.accelerator import REAL
+from tests.support.commands import (
+    PP2,
+    RECOMPUTE,
+    SCRATCH_MODEL,
+    SHARDED,
+    SHORT_RUN,
+    SP,
+    TP2,
+    assert_same_gradients,
+    assert_same_run,
+    joined,
+    succeed,
+)
+
+SAMPLES = ("--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.PLAIN_ADAM)
+LAYOUTS = {"one_rank": (1, ()), "tp2-sp": (2, (*TP2, *SP)), "pp2": (2, PP2), "dp2": (2, SHARDED)}
+FUSED = {"npu_fusion_attention", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "aten::_fused_adamw_", "hccl"}
+
+
+@pytest.fixture(scope="module")
+def jobs(chat_llama, adapter, corpus, chats, pairs):
+    model, steps = ("--hf-model", chat_llama), ("--train-iters", 3)
+    return {
+        "pretrain": (
+            "pretrain",
+            *model,
+            "--data-path",
+            corpus,
+            *SHORT_RUN,
+            "--global-batch-size",
+            4,
+            "--eval-samples",
+            4,
+            *steps,
+        ),
+        "packed": ("finetune", *model, "--data-path", chats, *SAMPLES, "--pack", *steps),
+        "qlora": ("finetune", "--lora-load", adapter, "--qlora", "--data-path", chats, *SAMPLES, *steps),
+        "dpo": ("finetune", "--lora-load", adapter, "--stage", "dpo", "--data-path", pairs, *SAMPLES, *steps),
+    }
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    @functools.cache
+    def run(*command):
+        folder = tmp_path_factory.mktemp("cpu")
+        return succeed(*command, "--save", folder), folder
+
+    return run
+
+
+@pytest.mark.parametrize("job", ["pretrain", "packed", "qlora"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path, job, layout):
+    ranks, flags = LAYOUTS[layout]
+    command = (*jobs[job], *flags, "--save", tmp_path)
+    first = accelerator.succeed(*command, "--exit-interval", 2, ranks=ranks)
+    second = accelerator.succeed(*command, ranks=ranks)
+    expected, folder = on_cpu(*jobs[job])
+    assert f"on {REAL or 'npu'}" in second.stdout
+    assert_same_run(joined(first, second), expected)
+    assert_same_gradients(tmp_path, folder, tiny.VOCABULARY)
+    if not REAL:
+        assert first.calls.keys() >= FUSED
+        assert "slower kernel" not in first.stdout
+        assert first.series("peak_memory_mib") == [77, 77]
+
+
+@pytest.mark.parametrize(
+    ("job", "flags"),
+    [
+        ("dpo", ()),
+        ("packed", (*RECOMPUTE, "--window-size", "5,0", "--window-attn-skip-freq", 2)),
+        ("pretrain", ("--reset-attention-mask", "--window-size", "9,0", "--embed-layernorm")),
+        ("pretrain", ("--no-fast-path", "--exit-signal-handler")),
+    ],
+    ids=["dpo", "window", "mask", "megatron"],
+)
+def test_one_rank_with_other_features_equals_the_cpu(accelerator, on_cpu, jobs, job, flags):
+    run = accelerator.succeed(*jobs[job], *flags)
+    assert_same_run(run, on_cpu(*jobs[job], *flags, "--no-fast-path")[0])
+    assert not ("--no-fast-path" in flags and run.calls.keys() & FUSED - {"hccl"})
+
+
+@pytest.mark.parametrize("job", ["packed", "qlora"])
+@pytest.mark.parametrize("precision", [("--bf16",), ("--fp16", "--initial-loss-scale", 16)], ids=["bf16", "fp16"])
+def test_one_rank_in_16_bits_follows_the_cpu(accelerator, on_cpu, jobs, job, precision):
+    assert_same_run(accelerator.succeed(*jobs[job], *precision), on_cpu(*jobs[job], *precision)[0], tolerance=0.02)
+
+
+ROPE = ("--position-embedding-type", "rope", "--normalization", "RMSNorm", "--swiglu", "--disable-bias-linear")
+MLA = ("--multi-latent-attention", "--q-lora-rank", 16, "--kv-lora-rank", 8, "--qk-head-dim", 8, "--v-head-dim", 6)
+EXPERTS = ("--num-experts", 4, "--moe-token-dispatcher-type", "alltoall", "--moe-aux-loss-coeff", 0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "layout"),
+    [
+        ((*ROPE, "--rotary-interleaved"), 1, ()),
+        ((*ROPE, *MLA, "--qk-pos-emb-head-dim", 4), 1, ()),
+        ((*ROPE, *EXPERTS), 2, ("--expert-model-parallel-size", 2)),
+    ],
+    ids=["one_rank-interleaved", "one_rank-mla", "experts"],
+)
+def test_other_architectures_equal_the_cpu(accelerator, on_cpu, llama, corpus, architecture, ranks, layout):
+    run = ("--data-path", corpus, *SHORT_RUN, "--train-iters", 2, "--eval-samples", 4)
+    _, start = on_cpu("pretrain", *SCRATCH_MODEL, *architecture, "--tokenizer-model", llama, *run)
+    command = ("pretrain", "--load", start, "--finetune", *run)
+    assert_same_run(accelerator.succeed(*command, *layout, ranks=ranks), on_cpu(*command)[0])
+
+
+CHECK_REPLICAS = """
+import torch, torch.distributed as dist
+from mindspeed_llm.training.callbacks import ValidationSchedule
+
+def check(self, context):
+    for name, parameter in context.model[0].named_parameters():
+        copies = [torch.empty_like(parameter) for _ in range(2)]
+        dist.all_gather(copies, parameter.detach())
+        assert copies[0].equal(copies[1]) != parameter.tensor_model_parallel, name
+    print("replicas checked")
+
+ValidationSchedule.on_train_end = check
+"""
+
+
+@pytest.mark.parametrize("flags", [(), SP], ids=["tp2", "tp2-sp"])
+def test_dropout_keeps_replicas_equal_and_resumes(accelerator, llama, corpus, tmp_path, flags):
+    command = ("pretrain", *SCRATCH_MODEL, *ROPE, "--tokenizer-model", llama, "--data-path", corpus, *SHORT_RUN)
+    command += (
+        "--hidden-dropout",
+        0.2,
+        "--attention-dropout",
+        0.2,
+        "--train-iters",
+        3,
+        "--eval-samples",
+        4,
+        *TP2,
+        *flags,
+    )
+    unbroken = accelerator.succeed(*command, ranks=2, before=CHECK_REPLICAS)
+    assert "replicas checked" in unbroken.stdout
+    first = accelerator.succeed(*command, *RECOMPUTE, "--save", tmp_path, "--exit-interval", 1, ranks=2)
+    assert_same_run(joined(first, accelerator.succeed(*command, "--save", tmp_path, ranks=2)), unbroken)
+
+
+def test_one_rank_checkpoint_exports_and_evaluates_on_the_cpu(accelerator, jobs, chats, tmp_path):
+    accelerator.succeed(*jobs["qlora"], "--save", tmp_path / "out")
+    succeed("export", "--load", tmp_path / "out", "--output", tmp_path / "model")
+    loss = accelerator.succeed("evaluate", "--load", tmp_path / "out", "--data-path", chats).series("validation_loss")
+    expected = tuning.answer_loss(tuning.load(tmp_path / "model"), tuning.chats(23))[0].item()
+    assert loss == pytest.approx([expected], abs=1e-5)
