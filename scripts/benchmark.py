@@ -10,7 +10,6 @@ qlora: the same step with a 4-bit base, and adapters of rank 16 on every linear.
 import argparse
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from mindspeed_llm.cli.allocator import lean_environment
 from mindspeed_llm.cli.main import main as run_command
 
 MODEL, BATCH, SEQUENCE = "HuggingFaceTB/SmolLM2-135M", 2, 1024
+LARGE_SEQUENCE = 2048
 TOKENS, WIDTH, WORDS = 4096, 1024, 151_936
 OURS = "mindspeed_llm"
 
@@ -41,7 +41,7 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
         start = time.perf_counter()
         work()
         if device.current().name != "cpu":
-            torch.accelerator.synchronize()
+            torch.get_device_module(device.current().name).synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
@@ -129,13 +129,7 @@ def json_lines(arguments: list[str]) -> list[Figures]:
 
 def describe_machine(dtype: torch.dtype) -> None:
     here = device.current()
-    name = platform.processor() or platform.machine()
-    if here.name == "cuda":
-        name = torch.cuda.get_device_name()
-    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
-        names = [line.partition(":")[2] for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
-        name = names[0].strip() if names else name
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {dtype}")
+    print(f"{here.describe()}, {torch.get_num_threads()} threads, torch {torch.__version__}, {dtype}")
     matrix = torch.randn(2048, 2048, device=here.torch_device()).to(here.product_dtype(dtype))
     seconds = median_seconds(lambda: matrix @ matrix, 9)
     print(f"torch's matrix product in {matrix.dtype}: {2 * 2048**3 / seconds / 1e9:,.0f} GFLOP/s")
@@ -158,6 +152,15 @@ def print_table(work: str, results: dict[str, list[Figures]]) -> None:
         print(f"| {case} | {spread} | {tokens / seconds:,.0f} | {mib:,.0f} | {ratios} |", flush=True)
 
 
+def compare(work: str, rounds: int, flags: list[str]) -> None:
+    results: dict[str, list[Figures]] = {case: [] for case in CASES[work]}
+    for number in range(1, rounds + 1):
+        for case, runs in results.items():
+            runs.append(json_lines([os.path.abspath(__file__), work, "--case", case, *flags])[-1])
+            print(f"round {number}, {work}, {case}: {runs[-1]['seconds']:.3g} s", file=sys.stderr)
+    print_table(work, results)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help="head, step or qlora (default: all)")
@@ -165,26 +168,30 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2, help="timed passes per turn, after a warm-up (default: 2)")
     parser.add_argument("--fp32", action="store_true", help="instead of bf16")
     parser.add_argument("--stock-peers", action="store_true", help="never widen the peers' products")
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
+    parser.add_argument("--large", action="store_true", help="a random 1B Llama on 2 x 2,048 tokens; downloads nothing")
+    parser.add_argument("--large-model", help=argparse.SUPPRESS)
     parser.add_argument("--case", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if set(options.works) - set(CASES) or min(options.rounds, options.repeats) < 1:
         parser.error("WORK is head, step or qlora, and the counts are above 0")
     device.select(options.device)
     dtype = torch.float32 if options.fp32 else torch.bfloat16
+    if options.large or options.large_model:
+        global MODEL, SEQUENCE
+        MODEL, SEQUENCE = options.large_model, LARGE_SEQUENCE
     if options.case:
         with peers.best_products(dtype, enabled=options.case != OURS and not options.stock_peers):
             print(json.dumps(CASES[options.works[0]][options.case](dtype, options.repeats)))
         return
     describe_machine(dtype)
     shared = ["--repeats", str(options.repeats), *["--fp32"] * options.fp32, *["--stock-peers"] * options.stock_peers]
-    for work in options.works or CASES:
-        results: dict[str, list[Figures]] = {case: [] for case in CASES[work]}
-        for number in range(1, options.rounds + 1):
-            for case, runs in results.items():
-                runs.append(json_lines([os.path.abspath(__file__), work, "--case", case, *shared])[-1])
-                print(f"round {number}, {work}, {case}: {runs[-1]['seconds']:.3g} s", file=sys.stderr)
-        print_table(work, results)
+    with tempfile.TemporaryDirectory() as folder:
+        if options.large:
+            peers.save_large_llama(folder)
+            shared += ["--large-model", folder]
+        for work in options.works or CASES:
+            compare(work, options.rounds, shared)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 # Sourced by the other scripts. Creates .venv if need be, installs the project in it, and puts it on PATH.
+# A script may first set `venv_name` to another folder, and `pinned` to one more requirement.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-venv=$root/.venv
+venv=$root/${venv_name:-.venv}
 
 is_recent() {
     "$1" -c 'import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 12))' >/dev/null 2>&1
@@ -45,14 +46,14 @@ if ! is_recent "$venv/bin/python"; then
         echo "Install it, or uv or conda, and run this again; or name one with PYTHON=/path/to/python3.12." >&2
         exit 1
     fi
-    echo "Creating .venv with $("$python" --version)."
+    echo "Creating ${venv##*/} with $("$python" --version)."
     "$python" -m venv "$venv"
 fi
 
 if ! cmp -s "$root/pyproject.toml" "$venv/installed-pyproject.toml"; then
-    echo "Installing into .venv. The first time, PyTorch makes this a download of several GB."
+    echo "Installing into ${venv##*/}. The first time, PyTorch makes this a download of several GB."
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
-    "$venv/bin/python" -m pip install --quiet --editable "$root[test]"
+    "$venv/bin/python" -m pip install --quiet --editable "$root[test]" ${pinned:+"$pinned"}
     cp "$root/pyproject.toml" "$venv/installed-pyproject.toml"
 fi
 

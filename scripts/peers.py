@@ -31,6 +31,16 @@ def load(name: str, dtype: torch.dtype, *, qlora: bool) -> Any:
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
 
 
+def save_large_llama(folder: str) -> None:
+    """Random weights in the shapes of Llama 3.2 1B."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+    config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    with device.current().torch_device():
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
 def best_products(dtype: torch.dtype, *, enabled: bool = True) -> contextlib.AbstractContextManager:
     return WidenedProducts() if enabled and device.current().product_dtype(dtype) != dtype else contextlib.nullcontext()
 
