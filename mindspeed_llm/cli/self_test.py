@@ -34,7 +34,7 @@ def run() -> int:
     here = device.current()
     here.prepare()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    rows = [
+    rows: list[tuple[str, torch.dtype, Callable[[], Sequence[float]]]] = [
         (case.name, dtype, functools.partial(_compare, case, dtype)) for case in _cases(here) for dtype in _TOLERANCES
     ]
     rows += [
