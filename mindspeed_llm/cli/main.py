@@ -1,6 +1,7 @@
 """The `mindspeed-llm` program."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from mindspeed_llm.errors import UserError
 def program(command: str | None = None) -> None:
     """The start of a process that exists only to run one command."""
     allocator.restart_without_thread_cache()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not crash a terminal that cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     main(sys.argv[1:] if command is None else [command, *sys.argv[1:]])
 
 
