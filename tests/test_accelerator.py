@@ -153,9 +153,15 @@ def test_dropout_keeps_replicas_equal_and_resumes(accelerator, llama, corpus, tm
     assert_same_run(joined(first, accelerator.succeed(*command, "--save", tmp_path, ranks=2)), unbroken)
 
 
-def test_one_rank_checkpoint_exports_and_evaluates_on_the_cpu(accelerator, jobs, chats, tmp_path):
-    accelerator.succeed(*jobs["qlora"], "--save", tmp_path / "out")
+def test_one_rank_checkpoint_moves_between_devices(accelerator, on_cpu, jobs, chats, tmp_path):
+    command = (*jobs["qlora"], "--save", tmp_path / "out", "--exit-interval", 1)
+    first, second, third = accelerator.succeed(*command), succeed(*command), accelerator.succeed(*command)
+    assert "device has changed" in second.stdout
+    assert joined(joined(first, second), third).series("loss") == pytest.approx(
+        on_cpu(*jobs["qlora"])[0].series("loss"), abs=1e-5
+    )
     succeed("export", "--load", tmp_path / "out", "--output", tmp_path / "model")
-    loss = accelerator.succeed("evaluate", "--load", tmp_path / "out", "--data-path", chats).series("validation_loss")
     expected = tuning.answer_loss(tuning.load(tmp_path / "model"), tuning.chats(23))[0].item()
-    assert loss == pytest.approx([expected], abs=1e-5)
+    for run in (succeed, accelerator.succeed):
+        loss = run("evaluate", "--load", tmp_path / "out", "--data-path", chats).series("validation_loss")
+        assert loss == pytest.approx([expected], abs=1e-5)

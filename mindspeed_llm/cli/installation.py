@@ -69,7 +69,9 @@ def _unmet_requirements(owner: str) -> Iterator[str]:
             installed = version_of(requirement.name)
             if installed is None or not requirement.specifier.contains(installed, prereleases=True):
                 wanted = f"{requirement.name}{requirement.specifier}"
-                yield f"{owner} needs {wanted}, and {installed or 'none'} is installed. Run: pip install '{wanted}'"
+                is_torch_for_npu = requirement.name == "torch" and version_of("torch-npu")
+                cure = f"{_CPU_TORCH}." if is_torch_for_npu else f"Run: pip install '{wanted}'"
+                yield f"{owner} needs {wanted}, and {installed or 'none'} is installed. {cure}"
 
 
 def _file(package: str, name: str) -> Path | None:

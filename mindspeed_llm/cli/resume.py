@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindspeed_llm import console
+from mindspeed_llm import console, device
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
@@ -44,7 +44,8 @@ class Start:
 
 
 def training_of(arguments: Arguments) -> dict[str, Any]:
-    return {name: plain(getattr(arguments.args, name)) for name in (*_INHERITED, *_BATCH, *_LENGTH, *_LAYOUT, *_STATE)}
+    names = (*_INHERITED, *_BATCH, *_LENGTH, *_LAYOUT, *_STATE)
+    return {name: plain(getattr(arguments.args, name)) for name in names} | {"device": device.current().name}
 
 
 def choose_start(arguments: Arguments, *, trains: bool) -> Start:
@@ -129,7 +130,7 @@ def inherit(arguments: Arguments, start: Start) -> None:
         arguments.default({name: stored[name] for name in _BATCH})
     if not any(map(arguments.given, (*_LENGTH, "epochs"))):
         arguments.default({name: stored[name] for name in _LENGTH})
-    args.no_load_rng = args.no_load_rng or stored["no_save_rng"]
+    args.no_load_rng = args.no_load_rng or stored["no_save_rng"] or stored["device"] != device.current().name
     if stored["no_save_optim"] and not args.no_load_optim:
         raise UserError(
             f"{where} has no optimizer state, so it cannot be continued. Start a new run from its weights with "
@@ -204,8 +205,9 @@ def check_same_run(start: Start, new: RunRecord) -> None:
         console.say(
             f"note: continuing at the sample number of {folder}, though {differences[0]}. --finetune starts at 0."
         )
-    if any(old.training[name] != new.training[name] for name in _LAYOUT):
-        console.say("note: the layout has changed, so dropout's random state starts again from --seed.")
+    for what, names in (("layout", _LAYOUT), ("device", ("device",))):
+        if any(old.training[name] != new.training[name] for name in names):
+            console.say(f"note: the {what} has changed, so dropout's random state starts again from --seed.")
 
 
 def _comparable(value: Any) -> Any:

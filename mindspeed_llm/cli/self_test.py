@@ -45,7 +45,7 @@ def run() -> int:
         ("random streams", torch.float32, _random_streams),
         (f"{here.distributed_backend}, {os.environ['WORLD_SIZE']} rank(s)", torch.float32, _collectives),
     ]
-    console.say(f"\n{'Self-test':26}{'type':10}{'forward':10}{'backward':10}")
+    console.say(f"\n{'Self-test':28}{'type':10}{'forward':10}{'backward':10}")
     failures = sum(not _report(*row) for row in rows)
     total = torch.tensor([failures], device=here.torch_device())
     if dist.is_initialized():
@@ -65,7 +65,11 @@ def _report(name: str, dtype: torch.dtype, measure: Callable[[], Sequence[float]
         text = f"{''.join(f'{error:<10.1e}' for error in errors):20}{'ok' if passed else 'FAILED'}"
     except Exception as error:
         passed, text = False, f"{'':20}FAILED: {' '.join(str(error).split())[:200]}"
-    console.say(f"  {name:24}{str(dtype).removeprefix('torch.'):10}{text}")
+    line = f"  {name:26}{str(dtype).removeprefix('torch.'):10}{text}"
+    if console.is_speaker():
+        console.say(line)
+    elif not passed:
+        print(f"{line} on rank {os.environ['RANK']}", flush=True)
     return passed
 
 
@@ -119,6 +123,7 @@ def _cases(here: Device) -> Iterator[Case]:
     scattered = (torch.rand(2, 1, 150, 150) < 0.5) | torch.eye(150, dtype=torch.bool)
     tokens = [(sum(_SIZES), heads, 64) for heads in (6, 2, 2)]
     yield both("attention, causal", (query, key, key), attention())
+    yield both("attention, long", [(1, 1, 2100, 64)] * 3, attention())  # Longer than the NPU's fixed mask.
     yield both("attention, windowed", (query, key, key), attention(window=17))
     yield both("attention, masked", (query, key, key), attention(scattered, causal=False))
     yield both("attention, cached keys", ((2, 6, 5, 64), key, key), attention())

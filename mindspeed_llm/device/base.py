@@ -108,6 +108,10 @@ class Device(ABC):
     @abstractmethod
     def peak_memory_mib(self) -> float: ...
 
+    def check(self, condition: Tensor, message: str) -> None:
+        """Fail unless it holds, without waiting for the device."""
+        torch._assert_async(condition, message)
+
     def has_fp8(self) -> bool:
         """Whether tensors can have the fp8 types at all."""
         return True

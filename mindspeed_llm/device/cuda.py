@@ -60,8 +60,9 @@ class Cuda(Device):
         return _compiled(function)
 
     def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-        multiply = self._aligned_scaled_matmul if _has_fp8_products() else super().scaled_matmul
-        return multiply(a, a_scale, b, b_scale, dtype)
+        if self._within_limits("torch._scaled_mm", None if _has_fp8_products() else "a GPU below capability 8.9"):
+            return self._aligned_scaled_matmul(a, a_scale, b, b_scale, dtype)
+        return super().scaled_matmul(a, a_scale, b, b_scale, dtype)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         if rule.needs_mask(query.size(2), key.size(2)) or not _suits_flash(query, value):

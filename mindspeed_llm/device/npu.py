@@ -57,6 +57,9 @@ class Npu(Device):
             os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         # Inductor has no back end for an NPU, and bitsandbytes would try it.
         torch.compiler.set_stance("force_eager")
+        # Importing Megatron starts the current device, which must not be the first one for every rank.
+        if "LOCAL_RANK" in os.environ:
+            self._torch_npu.npu.set_device(int(os.environ["LOCAL_RANK"]) % self.max_local_ranks())
         npu_as_cuda.install(self._torch_npu, self.torch_device)
 
     def torch_device(self) -> torch.device:
@@ -67,6 +70,10 @@ class Npu(Device):
 
     def peak_memory_mib(self) -> float:
         return self._torch_npu.npu.max_memory_allocated() / 2**20
+
+    def check(self, condition: Tensor, message: str) -> None:
+        if not condition:  # torch_npu has no asynchronous assertion, and would warn as it waits.
+            raise RuntimeError(message)
 
     def has_fp8(self) -> bool:
         return self.describe().startswith(_FP8_CHIPS)

@@ -119,8 +119,7 @@ class _WeightedLoss(torch.autograd.Function):
                 if tensor is not None:
                     tensor.mul_(grad)
         else:
-            # Asynchronous, so that an accelerator does not wait for the answer.
-            torch._assert_async((grad == ctx.backward_scale).all(), "the loss's gradient is not its backward_scale")
+            device.current().check((grad == ctx.backward_scale).all(), "the loss's gradient is not its backward_scale")
         grad_weight = placeholder_grad(ctx.parameter) if ctx.in_main_grad else grads.weight
         return grads.hidden, grad_weight, grads.bias, None, None, None, None
 

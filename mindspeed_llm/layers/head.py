@@ -8,6 +8,7 @@ from megatron.core import tensor_parallel
 from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
+from mindspeed_llm import device
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers import fused_loss
@@ -129,7 +130,9 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
             counted &= token_weights != 0
         chosen = counted.flatten().nonzero().squeeze(1)
         rows, targets = hidden.reshape(-1, hidden.size(-1)), labels.flatten()[chosen].long()
-        torch._assert_async(((targets >= 0) & (targets < self.vocab_size)).all(), "a label is outside the vocabulary")
+        device.current().check(
+            ((targets >= 0) & (targets < self.vocab_size)).all(), "a label is outside the vocabulary"
+        )
         if len(chosen) < len(rows):
             rows = rows.index_select(0, chosen)
         if summed and token_weights is not None:

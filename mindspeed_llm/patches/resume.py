@@ -1,10 +1,11 @@
-"""Corrections to how Megatron restores an optimizer."""
+"""Corrections to how Megatron stores and restores an optimizer."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
 from mindspeed_llm.patching import Patch
 
@@ -45,7 +46,25 @@ def _with_sgd_state(original: Callable[..., Any]) -> Callable[..., Any]:
     return load_checkpoint
 
 
+def _with_loose_tensors_on_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save(sharded_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = dict_list_map_outplace(lambda each: each.cpu() if torch.is_tensor(each) else each, sharded_state_dict)
+        return original(moved, *args, **kwargs)
+
+    return save
+
+
 PATCHES = (
+    Patch(
+        name="save-for-any-device",
+        target="megatron.core.dist_checkpointing.serialization:save",
+        action="wrap",
+        using=_with_loose_tensors_on_host,
+        signature="sharded_state_dict, ...",
+        why="Step counts and loss scales are pickled with their device, so no other kind of machine can load them.",
+        until="Megatron loads them with a map_location.",
+    ),
     Patch(
         name="resume-group-rates",
         target="megatron.training.checkpointing:load_checkpoint",

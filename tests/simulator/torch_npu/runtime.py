@@ -11,6 +11,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 # How often each operator ran in this process.
 calls = collections.Counter()
 generator = torch.Generator()
+# Makes its states differ in size from the CPU's, as a real device's do.
+_MARK = 77
 
 
 class Event:
@@ -63,7 +65,8 @@ def _on_a_device(result=None):
 
 def _set_rng_state(new_state, device="npu"):
     assert new_state.device.type == "cpu", "a generator's state lives on the host"
-    generator.set_state(new_state)
+    assert new_state[0] == _MARK, "this is the state of another kind of generator"
+    generator.set_state(new_state[1:].clone())
 
 
 _STREAM = Stream()
@@ -92,7 +95,7 @@ vars(npu).update(
     manual_seed=generator.manual_seed,
     manual_seed_all=generator.manual_seed,
     initial_seed=generator.initial_seed,
-    get_rng_state=lambda device="npu": generator.get_state(),
+    get_rng_state=lambda device="npu": torch.cat([torch.tensor([_MARK], dtype=torch.uint8), generator.get_state()]),
     set_rng_state=_set_rng_state,
     empty_cache=lambda: None,
     mem_get_info=_on_a_device((2**35, 2**36)),

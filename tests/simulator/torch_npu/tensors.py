@@ -51,6 +51,7 @@ def _device_generator():
 
 def _check_limits(name, args):
     assert name != "aten::_fused_adam_", "fused Adam without decoupled decay would run on the host"
+    assert name != "aten::_assert_async", "this operator would run on the host"
     if name == "aten::_scaled_mm":
         assert args[0].dtype != torch.float8_e5m2 or args[1].dtype != torch.float8_e5m2
 
