@@ -1,6 +1,7 @@
 """Running a function on several ranks, forked from a warm process."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -29,6 +30,7 @@ def fork_ranks(function, ranks):
         port = probe.getsockname()[1]
         probe.close()
         children = []
+        gc.freeze()  # Or each rank's first collection would walk, and so copy, all of this process's memory.
         for rank in range(ranks):
             if (child := os.fork()) == 0:
                 _be_a_rank(function, rank, ranks, port, folder)
