@@ -1,4 +1,5 @@
 import copy
+import subprocess
 import sys
 
 import pytest
@@ -7,7 +8,6 @@ import torch.nn.functional as F
 from megatron.core import dist_checkpointing
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 
-from mindspeed_llm.import_hooks import around_import
 from mindspeed_llm.layers import LinearNoTP
 from tests.support.ranks import assert_close, config, from_all_ranks, my_shard, on_ranks, relative_error
 from tests.support.tuning import decode_nf4
@@ -105,14 +105,20 @@ def test_nf4_equals_a_plain_decoding_at_awkward_widths():
 
 
 def test_bitsandbytes_cannot_fetch_kernels_from_the_hub():
-    def check():
-        seen, before = [], sys.modules.get("kernels")
-        around_import("bitsandbytes", before=lambda: seen.append(sys.modules.get("kernels", "importable")))
-        quantized()
-        assert seen == [None]
-        assert sys.modules.get("kernels") is before
+    """In a new process, since this one has imported it already."""
+    check = """
+import sys, torch
+from mindspeed_llm.import_hooks import around_import
+from mindspeed_llm.layers import nf4
 
-    on_ranks(check)
+seen, before = [], sys.modules.get("kernels")
+around_import("bitsandbytes", before=lambda: seen.append(sys.modules.get("kernels", "importable")))
+nf4.quantize(torch.ones(1, 64))
+assert seen == [None]
+assert sys.modules.get("kernels") is before
+"""
+    result = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("double", [False, True])

@@ -31,18 +31,13 @@ class HfWeights:
         source_rows = [shape[0] for shape in weight.shapes(architecture)]
         runs = row_runs(source_rows, weight.groups(architecture), region.rows)
         columns = () if region.columns is None else (region.columns,)
-        result: Tensor | None = None
+        parts = {}
         for index, source in enumerate(weight.sources):
             # Opened for each tensor, so that mapped pages do not pile up in the process's memory.
             with safe_open(self._files[source], "pt") as file:
                 stored = file.get_slice(source)
-                sample = stored[slice(0, 1), *columns]
-                if result is None:  # Padded vocabulary rows are in no run, and stay zero.
-                    result = sample.new_zeros(sum(map(len, region.rows)), *sample.shape[1:])
-                result = result.to(torch.promote_types(result.dtype, sample.dtype))
-                for run in (run for run in runs if run.source == index):
-                    result[run.offset : run.offset + run.stop - run.start] = stored[
-                        slice(run.start, run.stop), *columns
-                    ]
-        assert result is not None
-        return result
+                parts |= {run.offset: stored[run.start : run.stop, *columns] for run in runs if run.source == index}
+        # Padded vocabulary rows come last, and are in no run.
+        missing = sum(map(len, region.rows)) - sum(map(len, parts.values()))
+        rows = [parts[offset] for offset in sorted(parts)] or [torch.empty(0, *weight.shapes(architecture)[0][1:])]
+        return torch.cat([*rows, rows[0].new_zeros(missing, *rows[0].shape[1:])])

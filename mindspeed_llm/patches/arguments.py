@@ -21,6 +21,8 @@ def _fit_to_installation(args: Namespace) -> None:
     here = device.current()
     if args.distributed_backend == "nccl":
         args.distributed_backend = here.distributed_backend
+    if args.num_experts and not (args.swiglu or args.quick_geglu):  # Experts have no fused GELU.
+        args.bias_gelu_fusion = False
     if args.profile and not here.runs_cuda_extensions:  # The other kind is NVIDIA's Nsight.
         args.use_pytorch_profiler = True
     if not has_transformer_engine():
