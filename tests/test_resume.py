@@ -198,6 +198,8 @@ def test_going_back_to_a_checkpoint_keeps_what_shapes_the_steps(llama, corpus, t
 
 def test_resumes_that_cannot_work_are_refused(llama, corpus, tmp_path):
     run = ("--data-path", corpus, *SHORT_RUN, "--save", tmp_path)
-    pretrain(*SCRATCH_MODEL, "--num-experts", 2, "--tokenizer-model", llama, *run, "--train-iters", 1)
+    model = (*SCRATCH_MODEL, "--num-experts", 2, "--tokenizer-model", llama, "--train-iters", 1)
+    assert_refused("pretrain", *model, *run, says="--disable-bias-linear")
+    pretrain(*model, *run, "--disable-bias-linear")
     assert_refused("pretrain", *run, "--expert-model-parallel-size", 2, ranks=2, says="--no-load-optim")
     assert_refused("pretrain", *run, "--ckpt-step", 1, says="Add --load")

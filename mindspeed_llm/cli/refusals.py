@@ -116,6 +116,10 @@ def refuse_combinations(arguments: Arguments) -> None:
             "--fp8-format: without TransformerEngine it covers LinearNoTP layers only, and this model has none "
             "(they are the down-projections of --multi-latent-attention). Leave it out."
         )
+    if args.num_experts and args.add_bias_linear and own_layers:
+        raise UserError(
+            "--num-experts does not work with biases in Megatron's local layers. Add --disable-bias-linear."
+        )
     if args.multi_latent_attention:
         if args.tensor_model_parallel_size > 1:
             raise UserError(
