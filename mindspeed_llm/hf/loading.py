@@ -31,7 +31,7 @@ class HfWeights:
         source_rows = [shape[0] for shape in weight.shapes(architecture)]
         runs = row_runs(source_rows, weight.groups(architecture), region.rows)
         columns = () if region.columns is None else (region.columns,)
-        parts = {}
+        parts: dict[int, Tensor] = {}
         for index, source in enumerate(weight.sources):
             # Opened for each tensor, so that mapped pages do not pile up in the process's memory.
             with safe_open(self._files[source], "pt") as file:
