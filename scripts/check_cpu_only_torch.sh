@@ -11,13 +11,16 @@ if [ ! -x "$prefix/bin/python" ]; then
     fi
     "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge python=3.12 pip "pytorch-cpu>=2.11,<2.15"
 fi
-"$prefix/bin/python" -m pip install --quiet --no-compile --editable "$root"
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+# From a copy, so that this can run beside another install from the checkout.
+mkdir "$folder/source"
+cp -R "$root"/{mindspeed_llm,pyproject.toml,README.md} "$folder/source"
+"$prefix/bin/python" -m pip install --quiet --no-compile "$folder/source"
 "$prefix/bin/python" -c '
 import importlib.util, torch
 assert torch.version.cuda is None and importlib.util.find_spec("triton") is None, "this torch is not CPU-only"'
 
-folder=$(mktemp -d)
-trap 'rm -rf "$folder"' EXIT
 # With experts and latent attention, which reach the most of Megatron's code.
 timeout 300 "$prefix/bin/mindspeed-llm" pretrain --nproc 2 --expert-model-parallel-size 2 --bf16 \
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --position-embedding-type rope --disable-bias-linear \

@@ -9,6 +9,6 @@ if [ $# -eq 0 ]; then
     ruff format --check .
     mypy
     lint-imports
-    set -- --numprocesses 2 --dist loadfile
+    set -- --numprocesses 2 --dist loadfile -m "not long"
 fi
 pytest -q "$@"

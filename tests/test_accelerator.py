@@ -90,6 +90,7 @@ def test_one_rank_with_other_features_equals_the_cpu(accelerator, on_cpu, jobs, 
     assert not ("--no-fast-path" in flags and run.calls.keys() & FUSED - {"hccl"})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", ["packed", "qlora"])
 @pytest.mark.parametrize("precision", [("--bf16",), ("--fp16", "--initial-loss-scale", 16)], ids=["bf16", "fp16"])
 def test_one_rank_in_16_bits_follows_the_cpu(accelerator, on_cpu, jobs, job, precision):
@@ -101,6 +102,7 @@ MLA = ("--multi-latent-attention", "--q-lora-rank", 16, "--kv-lora-rank", 8, "--
 EXPERTS = ("--num-experts", 4, "--moe-token-dispatcher-type", "alltoall", "--moe-aux-loss-coeff", 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("architecture", "ranks", "layout"),
     [

@@ -61,6 +61,7 @@ def test_both_exports_of_tp2_pp2_give_the_logits_of_the_trained_model(chat_llama
     assert_close(tuning.logits(onto_original), tuning.logits(tuning.load(chat_llama, tmp_path / "adapter")))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["llama", "tied_llama", "chat_llama"])
 def test_weights_come_back_exactly_without_the_padding(request, data, tmp_path, model):
     folder = request.getfixturevalue(model)

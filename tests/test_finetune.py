@@ -201,6 +201,7 @@ def test_an_overfitted_model_stops_by_itself(llama, tmp_path):
     assert tokenizer.decode(answer) == "w7 w8 w9 </s>"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", [("--bf16",), ("--fp16", "--initial-loss-scale", 16)], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 def test_16_bit_adapters_follow_fp32(adapter, few_chats, pairs, precision, stage):

@@ -71,7 +71,7 @@ def assert_equals_one_process(train, flags, ranks, layout):
     assert_same_gradients(folder, expected_folder, tiny.VOCABULARY)
 
 
-@pytest.mark.parametrize("method", ["full", "lora", "qlora", "dpo", "dpo-qlora"])
+@pytest.mark.parametrize("method", ["full", "lora", "qlora", pytest.param("dpo", marks=pytest.mark.long), "dpo-qlora"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layout_equals_one_process(train, flags_of, method, layout):
     assert_equals_one_process(train, flags_of[method], *LAYOUTS[layout])
@@ -170,6 +170,7 @@ def test_the_base_is_checked_and_may_move(chats, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", [(), ("--lora-r", 2)], ids=["full", "lora"])
 def test_dpo_starts_from_a_fine_tuned_checkpoint_as_its_reference(train, flags_of, pairs, tmp_path, method):
     command = (

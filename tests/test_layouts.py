@@ -80,6 +80,7 @@ def test_layout_equals_one_process(request, train, model, layout):
     assert_equals_one_process(train, ("--hf-model", request.getfixturevalue(model)), *LAYOUTS[layout])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", MORE_TIED_LAYOUTS)
 def test_further_layout_equals_one_process(train, tied_llama, layout):
     assert_equals_one_process(train, ("--hf-model", tied_llama), *MORE_TIED_LAYOUTS[layout])

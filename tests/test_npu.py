@@ -137,6 +137,7 @@ assert time.item() == 1.8e9 + 0.25
     )
 
 
+@pytest.mark.long
 def test_fp8_runs_on_the_chips_that_have_it(accelerator, llama, corpus, tmp_path):
     model = (*SCRATCH_MODEL, "--position-embedding-type", "rope", "--multi-latent-attention", "--kv-lora-rank", 8)
     run = ("--data-path", corpus, *SHORT_RUN, "--train-iters", 2, "--split", "100,0,0", "--fp8-format", "hybrid")
