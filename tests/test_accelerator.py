@@ -134,7 +134,7 @@ ValidationSchedule.on_train_end = check
 """
 
 
-@pytest.mark.parametrize("flags", [(), SP], ids=["tp2", "tp2-sp"])
+@pytest.mark.parametrize("flags", [(), pytest.param(SP, marks=pytest.mark.long)], ids=["tp2", "tp2-sp"])
 def test_dropout_keeps_replicas_equal_and_resumes(accelerator, llama, corpus, tmp_path, flags):
     command = ("pretrain", *SCRATCH_MODEL, *ROPE, "--tokenizer-model", llama, "--data-path", corpus, *SHORT_RUN)
     command += (

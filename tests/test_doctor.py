@@ -33,6 +33,7 @@ def test_on_the_cpu_it_finds_nothing_wrong_and_the_self_test_passes():
     )
 
 
+@pytest.mark.long
 def test_it_names_the_npus_kernels():
     output = run("doctor", env=environment()).stdout
     assert all(part in output for part in ("4 x Ascend910B3", "npu_fusion_attention", "none on this chip"))

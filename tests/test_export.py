@@ -94,6 +94,7 @@ def test_shards_off_block_edges_equal_a_plain_decoding_of_their_codes(llama, dat
     assert (update - 2 * up @ down).norm() < 0.01 * update.norm()
 
 
+@pytest.mark.long
 def test_a_checkpoint_with_its_dequantised_base_needs_no_other(data, tmp_path):
     base = tiny.save_llama(tmp_path / "base", tie_word_embeddings=True)
     flags = ("--hf-model", base, "--qlora", "--qlora-double-quant", *TEMPLATE, *data, *RUN, "--epochs", 2, *TP2, *PP2)

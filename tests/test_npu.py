@@ -96,7 +96,7 @@ def test_the_self_test_catches_a_wrong_call(accelerator, fault, says):
     assert "do not trust this device" in run.stderr
 
 
-@pytest.mark.parametrize("chip", ["Ascend910B3", "Ascend950PR"])
+@pytest.mark.parametrize("chip", ["Ascend910B3", pytest.param("Ascend950PR", marks=pytest.mark.long)])
 def test_the_self_test_passes_and_runs_every_operator(accelerator, chip):
     run = accelerator.succeed(
         "doctor", "--self-test", ranks=2, before=f"import os; os.environ['SIMULATED_CHIP'] = '{chip}'"
