@@ -226,6 +226,7 @@ def test_16_bit_adapters_follow_fp32(adapter, few_chats, pairs, precision, stage
         (("--iterations-to-skip", 1), "does not apply to samples"),
         (("--qlora-save-dequantize",), "without --qlora"),
         (("--attention-backend", "flash", "--no-fast-path"), "--attention-backend flash"),
+        (("--lora-r", 2, "--base", "elsewhere"), "--base would be ignored"),
         (("--epochs", 0), "--epochs"),
         (("--eod-mask-loss",), "does not apply to samples"),
         (("--map-keys", "Q=question"), "'Q' is not one of"),

@@ -120,6 +120,8 @@ def plan_weights(
     trains: bool,
 ) -> Weights:
     args = arguments.args
+    if arguments.given("base") and not (start.record and start.record.base):
+        raise UserError("--base would be ignored: no checkpoint here refers to a base. Name the model with --hf-model.")
     if adapter is None and args.stage != "dpo":
         return Weights(initial=HfWeights(hf_model) if hf_model and not start.checkpoint else None)
     base = _base(arguments, start, hf_model, trains=trains)
