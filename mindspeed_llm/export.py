@@ -43,7 +43,7 @@ class Exporter:
             )
         self._checkpoint, self._record = checkpoint, checkpoint.record
         self._stored = StoredWeights(checkpoint.path)
-        self.adapter = self._record.adapter and AdapterSettings.from_dict(self._record.adapter)
+        self.adapter = AdapterSettings.from_dict(self._record.adapter) if self._record.adapter else None
         self._files = {name: json.loads(text) for name, text in self._record.hf_files.items()}
         self._family = FAMILIES[self._files.get("config.json", {}).get("model_type", "llama")]
         self._architecture = _implied(self._record.architecture)

@@ -7,8 +7,11 @@ import pytest
 from tests.support import tiny, tuning
 from tests.support.accelerator import REAL
 from tests.support.commands import (
+    EXPERTS,
+    MLA,
     PP2,
     RECOMPUTE,
+    ROPE,
     SCRATCH_MODEL,
     SHARDED,
     SHORT_RUN,
@@ -95,11 +98,6 @@ def test_one_rank_with_other_features_equals_the_cpu(accelerator, on_cpu, jobs, 
 @pytest.mark.parametrize("precision", [("--bf16",), ("--fp16", "--initial-loss-scale", 16)], ids=["bf16", "fp16"])
 def test_one_rank_in_16_bits_follows_the_cpu(accelerator, on_cpu, jobs, job, precision):
     assert_same_run(accelerator.succeed(*jobs[job], *precision), on_cpu(*jobs[job], *precision)[0], tolerance=0.02)
-
-
-ROPE = ("--position-embedding-type", "rope", "--normalization", "RMSNorm", "--swiglu", "--disable-bias-linear")
-MLA = ("--multi-latent-attention", "--q-lora-rank", 16, "--kv-lora-rank", 8, "--qk-head-dim", 8, "--v-head-dim", 6)
-EXPERTS = ("--num-experts", 4, "--moe-token-dispatcher-type", "alltoall", "--moe-aux-loss-coeff", 0)
 
 
 @pytest.mark.long

@@ -6,8 +6,11 @@ import pytest
 
 from tests.support import tiny
 from tests.support.commands import (
+    EXPERTS,
+    MLA,
     PP2,
     RECOMPUTE,
+    ROPE,
     SCRATCH_MODEL,
     SHARDED,
     SHORT_RUN,
@@ -88,11 +91,6 @@ def test_further_layout_equals_one_process(train, tied_llama, layout):
 
 def test_document_mask_reaches_the_middle_stages(train, llama):
     assert_equals_one_process(train, ("--hf-model", llama, "--reset-attention-mask"), *LAYOUTS["virtual"])
-
-
-ROPE = ("--position-embedding-type", "rope", "--normalization", "RMSNorm", "--swiglu", "--disable-bias-linear")
-MLA = ("--multi-latent-attention", "--q-lora-rank", 16, "--kv-lora-rank", 8, "--qk-head-dim", 8, "--v-head-dim", 6)
-EXPERTS = ("--num-experts", 4, "--moe-token-dispatcher-type", "alltoall", "--moe-aux-loss-coeff", 0)
 
 
 @pytest.mark.parametrize(
