@@ -8,7 +8,22 @@ from mindspeed_llm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerSettings:
+class _Settings:
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Read the settings from any object; what it lacks or holds as None takes its default."""
+        found = {field.name: getattr(config, field.name, None) for field in fields(cls)}
+        given: dict[str, Any] = {name: value for name, value in found.items() if value is not None}
+        return cls(**given)
+
+    def attach[Config](self, config: Config) -> Config:
+        for field in fields(self):
+            setattr(config, field.name, getattr(self, field.name))
+        return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSettings(_Settings):
     """Our additions to a `TransformerConfig`.
 
     They are plain attributes of the config, absent until set. So they work with every subclass of it, whenever that
@@ -41,14 +56,28 @@ class LayerSettings:
                     f"--{name.replace('_', '-')} is {value}; give a finite number above 0, or leave it out."
                 )
 
-    @classmethod
-    def of(cls, config: Any) -> Self:
-        """Read the settings from any object; what it lacks or holds as None takes its default."""
-        found = {field.name: getattr(config, field.name, None) for field in fields(cls)}
-        given: dict[str, Any] = {name: value for name, value in found.items() if value is not None}
-        return cls(**given)
 
-    def attach[Config](self, config: Config) -> Config:
-        for field in fields(self):
-            setattr(config, field.name, getattr(self, field.name))
-        return config
+@dataclass(frozen=True, kw_only=True)
+class Traits(_Settings):
+    """What some model families need and Megatron has no setting for. They come from a config, and have no flags.
+
+    Attributes:
+        activation: In place of the one that Megatron's flags choose.
+        post_norm: A norm on the output of each attention and feed-forward block.
+        residual_multiplier: Scales that output before it joins the residual stream.
+        scaled_rope: Transformers' rope parameters, where Megatron's flags cannot express them.
+        router_group_scorers: A group of experts scores the sum of this many of its best.
+        router_normalizes: Whether the chosen experts' weights sum to 1. None leaves that to Megatron.
+        embedding_dropout: None for the same as the hidden dropout.
+        embedding_padding_id: Looking this token up gives its row no gradient.
+    """
+
+    activation: Literal["gelu_tanh", "gated_gelu_tanh"] | None = None
+    alibi: bool = False
+    post_norm: bool = False
+    residual_multiplier: float = 1.0
+    scaled_rope: dict[str, Any] | None = None
+    router_group_scorers: int | None = None
+    router_normalizes: bool | None = None
+    embedding_dropout: float | None = None
+    embedding_padding_id: int | None = None

@@ -1,6 +1,7 @@
 """This process imports everything once and then forks the ranks, so it never starts threads or process groups."""
 
 import contextlib
+import functools
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
@@ -10,7 +11,7 @@ import pytest
 
 import mindspeed_llm.cli.jobs  # noqa: F401
 from mindspeed_llm.layers import nf4
-from tests.support import tiny, tuning
+from tests.support import families, tiny, tuning
 from tests.support.accelerator import Accelerator
 
 
@@ -32,6 +33,11 @@ def tied_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save_llama(tmp_path_factory.mktemp("untied"))
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    return functools.cache(lambda name: families.save_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,10 @@ import functools
 
 import pytest
 
-from tests.support import tiny, tuning
+from tests.support import families, tiny, tuning
 from tests.support.accelerator import REAL
 from tests.support.commands import (
+    EP2,
     EXPERTS,
     MLA,
     PP2,
@@ -20,6 +21,7 @@ from tests.support.commands import (
     assert_same_gradients,
     assert_same_run,
     joined,
+    long,
     succeed,
 )
 
@@ -115,6 +117,48 @@ def test_other_architectures_equal_the_cpu(accelerator, on_cpu, llama, corpus, a
     _, start = on_cpu("pretrain", *SCRATCH_MODEL, *architecture, "--tokenizer-model", llama, *run)
     command = ("pretrain", "--load", start, "--finetune", *run)
     assert_same_run(accelerator.succeed(*command, *layout, ranks=ranks), on_cpu(*command)[0])
+
+
+@pytest.mark.parametrize("job", [long("pretrain"), "qlora"])
+@pytest.mark.parametrize("name", [name if name == "gemma2" else long(name) for name in families.CONFIGS])
+def test_one_rank_of_each_family_equals_the_cpu(accelerator, on_cpu, family_model, corpus, chats, name, job):
+    command = family_job(family_model(name), job, corpus, chats)
+    assert_same_run(accelerator.succeed(*command), on_cpu(*command)[0])
+
+
+def family_job(folder, job, corpus, chats):
+    text = ("pretrain", "--data-path", corpus, *SHORT_RUN, "--global-batch-size", 2, "--eval-samples", 2)
+    samples = ("finetune", "--qlora", "--data-path", chats, *SAMPLES)
+    return *(text if job == "pretrain" else samples), *families.flags(folder), "--train-iters", 2
+
+
+@pytest.mark.parametrize(
+    ("name", "job", "ranks", "layout"),
+    [
+        pytest.param("deepseek_v3", "pretrain", 1, (), id="one_rank-deepseek_v3"),
+        *(
+            pytest.param(name, job, 1, (), id=f"one_rank-{name}-{job}", marks=pytest.mark.long)
+            for name in ("mistral", "bloom", "gemma2", "mixtral", "deepseek_v2")
+            for job in ("pretrain", "qlora")
+        ),
+        long("mixtral", "qlora", 4, (*TP2, *EP2)),
+    ],
+)
+def test_families_in_bf16_follow_the_cpu(accelerator, on_cpu, family_model, corpus, chats, name, job, ranks, layout):
+    command = (*family_job(family_model(name), job, corpus, chats), "--bf16", *layout)
+    actual = accelerator.succeed(*command, ranks=ranks)
+    expected = on_cpu(*command)[0] if ranks == 1 else succeed(*command, ranks=ranks)
+    for key in ("loss", "grad_norm", "validation_loss"):
+        assert actual.series(key) == pytest.approx(expected.series(key), rel=0.02), key
+    if not REAL and name in families.WITH_EXPERTS:
+        assert actual.calls.keys() >= {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
+
+
+@pytest.mark.long
+def test_one_rank_of_dpo_in_full_equals_the_cpu(accelerator, on_cpu, family_model, pairs):
+    model = families.flags(family_model("qwen3_moe"))
+    command = ("finetune", *model, "--stage", "dpo", "--data-path", pairs, *SAMPLES, "--train-iters", 2)
+    assert_same_run(accelerator.succeed(*command), on_cpu(*command)[0])
 
 
 CHECK_REPLICAS = """

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindspeed_llm import device
 from mindspeed_llm.device import cuda
-from mindspeed_llm.device.base import AttentionRule
+from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.layers import fused_loss
 from tests.support.ranks import assert_close, on_ranks
 

@@ -14,7 +14,8 @@ from tests.support.commands import SCRATCH_MODEL, SHORT_RUN, assert_same_run, pr
 PREAMBLE = """
 import os, pytest, torch, torch_npu, torch.distributed as dist
 from mindspeed_llm import device
-from mindspeed_llm.device.base import AttentionRule, Device
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.base import Device
 from torch_npu.runtime import calls
 here = device.current()
 """

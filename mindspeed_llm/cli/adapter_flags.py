@@ -1,16 +1,20 @@
 """The LoRA flags, and where each of a run's weights comes from."""
 
+import collections
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.model_flags import weights_of
 from mindspeed_llm.cli.resume import Start
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf.adapters import PeftAdapter
+from mindspeed_llm.hf.adapters import PeftAdapter, fused_linears, peft_modules
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.models import FAMILIES
-from mindspeed_llm.peft.settings import AdapterSettings, Quantization, linears_of
+from mindspeed_llm.models.gpt import can_group_experts
+from mindspeed_llm.models.weight import Weight
+from mindspeed_llm.peft.settings import AdapterSettings, Quantization
 from mindspeed_llm.training.checkpoints import Checkpoint
 from mindspeed_llm.training.stored import StoredWeights
 from mindspeed_llm.training.weights import FactorReader, Source, Weights, fresh_factor, open_base
@@ -38,12 +42,15 @@ def route_lora_load(arguments: Arguments) -> PeftAdapter | None:
     return adapter
 
 
-def settle_adapter(arguments: Arguments, start: Start, loaded: PeftAdapter | None) -> AdapterSettings | None:
+def settle_adapter(
+    arguments: Arguments, start: Start, hf_model: HfModel | None, loaded: PeftAdapter | None
+) -> AdapterSettings | None:
     args = arguments.args
     stored = AdapterSettings.from_dict(start.record.adapter) if start.record and start.record.adapter else None
     if stored and loaded and not start.is_own_run:
         raise UserError(f"--load {args.load} has adapters of its own. Leave out --lora-load.")
-    given = stored or (loaded and loaded.settings)
+    weights = weights_of(arguments, hf_model, start.record)
+    given = stored or (loaded and loaded.settings(weights))
     for name in ("qlora_double_quant", "qlora_save_dequantize"):
         if arguments.given(name) and not (args.qlora or (given and given.quantization)):
             raise UserError(f"{arguments.flag(name)} would be ignored without --qlora. Add that, or leave it out.")
@@ -52,8 +59,10 @@ def settle_adapter(arguments: Arguments, start: Start, loaded: PeftAdapter | Non
             raise UserError(f"{unused[0]} would be ignored without adapters. Add --lora-r N or --qlora.")
         return None
     _refuse_combinations(arguments)
+    args.moe_router_bias_update_rate = 0.0  # The router's bias is a part of the frozen base.
     rank = args.lora_r or _DEFAULT_RANK
-    asked = AdapterSettings(rank=rank, alpha=args.lora_alpha or 2.0 * rank, dropout=0.0, targets=_targets(arguments))
+    targets, fused = _targets(arguments, weights.values()), fused_linears(weights.values())
+    asked = AdapterSettings(rank=rank, alpha=args.lora_alpha or 2.0 * rank, dropout=0.0, targets=targets, fused=fused)
     if given:
         source = f"the checkpoint in {args.load}" if stored else f"--lora-load {args.lora_load}"
         for name, field in (("lora_r", "rank"), ("lora_alpha", "alpha"), ("lora_target_modules", "targets")):
@@ -77,18 +86,20 @@ def _quantization(arguments: Arguments, start: Start, settings: AdapterSettings)
     if start.continues:
         raise UserError(f"the checkpoint in {args.load} was trained without --qlora. Leave it out, or add --finetune.")
     dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
-    return Quantization(args.tensor_model_parallel_size, args.qlora_double_quant, dtype)
+    tensor = args.tensor_model_parallel_size
+    return Quantization(tensor, args.qlora_double_quant, dtype, args.expert_tensor_parallel_size or tensor)
 
 
-def _targets(arguments: Arguments) -> list[str]:
+def _targets(arguments: Arguments, weights: Iterable[Weight]) -> list[str]:
     args = arguments.args
-    linears = linears_of(
-        gated=bool(args.swiglu or args.quick_geglu),
-        latent=args.multi_latent_attention,
-        low_rank_queries=args.q_lora_rank is not None,
-    )
-    projections = [name for names in linears.values() for name in names]
-    known = {**linears, **{name: (name,) for name in projections}, "all-linear": tuple(projections)}
+    known: dict[str, set[str]] = collections.defaultdict(set)
+    for module, weight, projections in peft_modules(weights):
+        *_, parent, name = module.split(".")
+        # Projections that are one module to PEFT are adapted together.
+        for word in ("all-linear", weight.parameter.module, name, *(projections if len(projections) == 1 else ())):
+            known[word].update(projections)
+        if weight.is_transposed:  # GPT-2's two c_proj.
+            known[f"{parent}.{name}"].update(projections)
     words = [word for words in args.lora_target_modules or ["all-linear"] for word in words.split(",") if word]
     if unknown := [word for word in words or [""] if word not in known]:
         raise UserError(f"--lora-target-modules: this model has no {unknown[0]!r}. Choose from {', '.join(known)}.")
@@ -100,7 +111,12 @@ def _refuse_combinations(arguments: Arguments) -> None:
     clashes = {
         "spec": args.spec,
         "transformer_impl": args.transformer_impl != "local",
-        "num_experts": args.num_experts,
+        "num_experts": args.num_experts and not can_group_experts(args),
+        "expert_tensor_parallel_size": args.expert_tensor_parallel_size
+        not in (None, 1, args.tensor_model_parallel_size),
+        "moe_shared_expert_overlap": args.moe_shared_expert_overlap,
+        "moe_router_bias_update_rate": arguments.given("moe_router_bias_update_rate")
+        and args.moe_router_bias_update_rate,
         "attention_output_gate": args.attention_output_gate,
         "fp8": args.fp8,
         "ckpt_format": args.ckpt_format != "torch_dist",
@@ -126,14 +142,12 @@ def plan_weights(
         return Weights(initial=HfWeights(hf_model) if hf_model and not start.checkpoint else None)
     base = _base(arguments, start, hf_model, trains=trains)
     if adapter is None:
-        if args.num_experts:
-            raise UserError("--stage dpo does not work with --num-experts yet. Use --stage sft.")
         return Weights(initial=None if start.checkpoint else base, reference=base)
     factors: FactorReader = functools.partial(fresh_factor, args.seed)
     if not (start.record and start.record.adapter):
         args.load = None  # Megatron would look for adapters in it.
         if loaded is not None:
-            factors = loaded.reader((hf_model.family if hf_model else FAMILIES["llama"]).weights_of(vars(args)))
+            factors = loaded.reader(weights_of(arguments, hf_model, start.record))
     return Weights(initial=base, adapter=adapter, factors=factors)
 
 

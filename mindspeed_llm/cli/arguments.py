@@ -4,12 +4,22 @@ import argparse
 import difflib
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 from megatron.training import arguments as megatron_arguments
 
 from mindspeed_llm.cli.flags import add_flags
+from mindspeed_llm.config import Traits
 from mindspeed_llm.errors import UserError
+
+# Arguments that only a model's config or a checkpoint sets.
+_WITHOUT_FLAGS = asdict(Traits()) | {
+    "attention_output_bias": False,
+    "softmax_scale": None,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
 
 
 class Arguments:
@@ -25,6 +35,7 @@ class Arguments:
 
     def _extend(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         add_flags(parser)
+        parser.set_defaults(**_WITHOUT_FLAGS)
         self._actions = dict(parser._option_string_actions)
         parser.error = self._refuse  # type: ignore[method-assign]
         for word in self._words:

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from mindspeed_llm import console
-from mindspeed_llm.cli.arguments import Arguments, plain
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.model_flags import architecture_of
 from mindspeed_llm.cli.resume import why_no_checkpoint
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.export import Exporter
@@ -26,7 +27,7 @@ def run(options: Namespace) -> None:
         raise UserError(f"--output {options.output} is not empty, and export overwrites nothing. Name a new folder.")
     if options.adapter and options.merge_onto:
         raise UserError("--adapter merges nothing, so --merge-onto would be ignored. Leave one out.")
-    exporter = Exporter(checkpoint, {name: plain(value) for name, value in vars(Arguments([]).args).items()})
+    exporter = Exporter(checkpoint, architecture_of(Arguments([])))
     dtype = _DTYPES.get(options.dtype, exporter.trained_dtype)
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:

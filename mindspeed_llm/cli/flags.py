@@ -62,6 +62,10 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return [_positive(word.strip()) for word in text.split(",")]
+
+
 def _number(is_allowed: Callable[[float], bool], allowed: str) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not is_allowed(float(text)):
@@ -101,6 +105,10 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--eval-samples", type=_positive, default=256, metavar="N", help="sequences per validation (default: 256)")
     add("--loss-per-micro-batch", action="store_true", help="weigh micro-batches alike, not tokens, as MindSpeed does")
     add("--no-fast-path", action="store_false", dest="fast_path", help="use Megatron's own layers, for comparison")
+
+    add = parser.add_argument_group("pipeline").add_argument
+    add("--num-layer-list", type=_counts, metavar="N,N,...", help="the number of layers on each pipeline stage")
+    add("--balance-stages", action="store_true", help="split the layers by cost, even where they would divide evenly")
 
     if with_samples:
         add = parser.add_argument_group("samples").add_argument

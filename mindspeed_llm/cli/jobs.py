@@ -12,7 +12,17 @@ from megatron.training import arguments as megatron_arguments
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from mindspeed_llm import console, device
-from mindspeed_llm.cli import adapter_flags, data_flags, job_data, layout, model_flags, refusals, resume, sample_flags
+from mindspeed_llm.cli import (
+    adapter_flags,
+    data_flags,
+    job_data,
+    layout,
+    model_flags,
+    refusals,
+    resume,
+    sample_flags,
+    stages,
+)
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors
 from mindspeed_llm.cli.summary import print_summary
@@ -65,7 +75,7 @@ def run(command: str, words: list[str]) -> None:
     if args.use_checkpoint_args and start.checkpoint and not start.record:
         load_args_from_checkpoint(args)
     model_flags.adopt_model(arguments, hf_model, start.checkpoint)
-    adapter = adapter_flags.settle_adapter(arguments, start, loaded)
+    adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
     has_weights = bool(hf_model or start.checkpoint)
     _set_defaults(arguments, trains=trains, lr=_default_lr(args.stage, has_weights, adapter is not None))
     resume.inherit(arguments, start)
@@ -74,6 +84,7 @@ def run(command: str, words: list[str]) -> None:
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
     model_flags.settle_vocabulary(arguments, encoder.vocab_size)
+    stages.settle_split(arguments, updates_weights=trains and adapter is None)
     data = job_data.prepare(arguments, sources, encoder, trains=trains)
     weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
     job = _configure(arguments, hf_model, start, weights, data.corpora)
@@ -82,6 +93,8 @@ def run(command: str, words: list[str]) -> None:
     _prepare_outputs(arguments)
     if args.timing_log_level:
         logging.getLogger("megatron.core.timers").setLevel(logging.INFO)
+    if trains and hf_model and hf_model.asks_for_balance_loss and not arguments.given("moe_aux_loss_coeff"):
+        console.say("note: the config's router_aux_loss_coef is not applied. --moe-aux-loss-coeff adds Megatron's.")
     print_summary(args, start, data, adapter, trains=trains)
     for flag, samples in data.samples.items():
         sample_flags.show(args.show or 0, data.corpora[flag], samples, encoder)
@@ -142,10 +155,17 @@ def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
         if trains and args.stage != "pretrain" and not arguments.given("micro_batch_size"):
             batch *= math.ceil(_DEFAULT_SAMPLES_PER_STEP / batch)
         arguments.default({"global_batch_size": batch})
-    if args.num_experts and (args.stage != "pretrain" or not trains):
-        arguments.default({"moe_token_dispatcher_type": "alltoall"})
-        if args.moe_token_dispatcher_type == "allgather":
-            raise UserError("--moe-token-dispatcher-type allgather needs batches of one length. Use alltoall.")
+    if args.num_experts:
+        _set_expert_defaults(arguments, trains=trains)
+
+
+def _set_expert_defaults(arguments: Arguments, *, trains: bool) -> None:
+    args = arguments.args
+    arguments.default({"moe_token_dispatcher_type": "alltoall"})
+    if args.moe_token_dispatcher_type == "allgather" and (args.stage != "pretrain" or not trains):
+        raise UserError("--moe-token-dispatcher-type allgather needs batches of one length. Use alltoall.")
+    if trains and args.tensor_model_parallel_size > 1:  # Megatron trains experts in no other way.
+        args.sequence_parallel = True
 
 
 def _check_flags(arguments: Arguments, *, trains: bool, has_weights: bool) -> None:

@@ -7,11 +7,13 @@ from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.errors import UserError
 
 _TENSOR, _PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+_EXPERT = "--expert-model-parallel-size"
 _COUNTS = (
     "tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size micro_batch_size "
     "global_batch_size eval_micro_batch_size eval_global_batch_size seq_length train_iters train_samples log_interval "
     "save_interval num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size "
-    "make_vocab_size_divisible_by num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank seed"
+    "make_vocab_size_divisible_by num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank seed "
+    "expert_tensor_parallel_size"
 )
 
 
@@ -39,32 +41,40 @@ def data_parallel_size(arguments: Arguments) -> int:
 
 def has_virtual_stages(arguments: Arguments) -> bool:
     args = arguments.args
-    return bool(args.num_layers_per_virtual_pipeline_stage or (args.num_virtual_stages_per_pipeline_rank or 1) > 1)
+    is_listed = len(args.num_layer_list or ()) > args.pipeline_model_parallel_size
+    is_counted = args.num_layers_per_virtual_pipeline_stage or (args.num_virtual_stages_per_pipeline_rank or 1) > 1
+    return bool(is_listed or is_counted)
 
 
 def check_model_divides(arguments: Arguments) -> None:
     args = arguments.args
-    tensor, stages = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    tensor = args.tensor_model_parallel_size
     counts = {"attention heads": args.num_attention_heads, "feed-forward units": args.ffn_hidden_size}
     if args.group_query_attention:
         counts["query groups"] = args.num_query_groups
+    if args.num_experts:
+        _check_experts_divide(arguments)
+        counts["units of the shared experts"] = args.moe_shared_expert_intermediate_size
     if args.sequence_parallel:
         counts["tokens of --seq-length, which --sequence-parallel splits"] = args.seq_length
     for what, count in counts.items():
         if count and count % tensor:
             fitting = [size for size in range(1, 65) if not any((number or 0) % size for number in counts.values())]
             raise UserError(f"{_TENSOR} {tensor} does not divide the {count} {what}. Use one of {fitting}.")
-    uneven = (
-        args.pipeline_model_parallel_layout
-        or args.decoder_first_pipeline_num_layers is not None
-        or args.decoder_last_pipeline_num_layers is not None
-        or args.account_for_embedding_in_pipeline_split
-        or args.account_for_loss_in_pipeline_split
-    )
-    if args.num_layers % stages and not uneven:
+
+
+def _check_experts_divide(arguments: Arguments) -> None:
+    args = arguments.args
+    ranks, units = args.expert_model_parallel_size, args.moe_ffn_hidden_size or args.ffn_hidden_size or 0
+    name = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else "tensor_model_parallel_size"
+    if args.num_experts % ranks:
+        raise UserError(f"{_EXPERT} {ranks} does not divide the {args.num_experts} experts. Use a size that does.")
+    if units % getattr(args, name):
+        raise UserError(f"{arguments.spelt(name)} does not divide an expert's {units} units. Use a size that does.")
+    if args.world_size % (unit := ranks * getattr(args, name) * args.pipeline_model_parallel_size):
         raise UserError(
-            f"{_PIPELINE} {stages} does not divide the {args.num_layers} layers. Use a size that does, or set "
-            "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers."
+            f"{_EXPERT} {ranks}, times the experts' tensor and pipeline sizes, needs a multiple of {unit} ranks, and "
+            f"this run has {args.world_size}. Use --nproc {unit}."
         )
 
 

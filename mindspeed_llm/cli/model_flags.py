@@ -1,5 +1,6 @@
 """The model's flags: taken from a checkpoint or a Hugging Face config, and checked against the command line."""
 
+import json
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.training.checkpoints import Checkpoint
+from mindspeed_llm.models.families import all_families
+from mindspeed_llm.models.weight import Weight
+from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
 
 # Patterns of the arguments that decide what function the weights compute.
 _ARCHITECTURE = (
@@ -21,14 +24,18 @@ _ARCHITECTURE = (
     "moe_latent_size moe_use_norm_before_up_proj moe_apply_probs_on_input moe_shared_expert_intermediate_size "
     "moe_shared_expert_gate moe_router_topk* moe_router_*group* moe_router_pre_softmax moe_router_score_function "
     "moe_router_enable_expert_bias embed_layernorm embedding_multiplier_scale output_multiplier_scale "
-    "output_logit_softcapping spec"
+    "output_logit_softcapping spec softmax_scale beta_fast beta_slow activation alibi post_norm residual_multiplier "
+    "scaled_rope router_group_scorers router_normalizes"
 )
 # A new run may stretch a checkpoint's context.
 _RETUNABLE = (
     *("rotary_base", "rotary_seq_len_interpolation_factor", "rotary_scaling_factor"),
     *("use_rope_scaling", "rope_scaling_factor"),
 )
-_MODEL_DEFAULTS = ("max_position_embeddings", "hidden_dropout", "attention_dropout", "init_method_std")
+_MODEL_DEFAULTS = (
+    *("max_position_embeddings", "hidden_dropout", "attention_dropout", "init_method_std", "embedding_dropout"),
+    *("embedding_padding_id", "moe_router_dtype", "moe_router_bias_update_rate"),
+)
 _TOKENIZER = (
     "tokenizer_type tokenizer_model vocab_file merge_file special_tokens null_tokenizer_* tiktoken_* tokenizer_hf_* "
     "tokenizer_sentencepiece_*"
@@ -48,9 +55,18 @@ def defaults_of(arguments: Arguments) -> dict[str, Any]:
     return _matching(arguments, " ".join([_TOKENIZER, *_MODEL_DEFAULTS]))
 
 
+def weights_of(arguments: Arguments, hf_model: HfModel | None, record: RunRecord | None) -> dict[str, Weight]:
+    """By the names of the model's own family, or of the usual one for a model that was built from flags."""
+    args = arguments.args
+    model_type = "deepseek_v3" if args.multi_latent_attention else "qwen3_moe"
+    if record is not None and "config.json" in record.hf_files:
+        model_type = json.loads(record.hf_files["config.json"])["model_type"]
+    family = hf_model.family if hf_model else all_families()[model_type]
+    return family.weights_of(vars(args) | {"vocab_size": args.vocab_size or 0})
+
+
 def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
     args, record = arguments.args, checkpoint.record if checkpoint else None
-    args.attention_output_bias = False
     if arguments.given("num_query_groups"):  # Megatron would ignore it without this.
         args.group_query_attention = True
     if args.use_rotary_position_embeddings:
@@ -68,12 +84,15 @@ def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Chec
             raise UserError(
                 f"the checkpoint in {checkpoint.folder} was built with --spec {' '.join(spec)}. Give it again."
             )
-        _adopt(
-            arguments,
-            {name: stored[name] for name in stored if name not in retuned},
-            f"the checkpoint in {checkpoint.folder}",
-        )
-        arguments.default({name: record.defaults[name] for name in _MODEL_DEFAULTS})
+        source = f"the checkpoint in {checkpoint.folder}"
+        _adopt(arguments, {name: stored[name] for name in stored if name not in retuned}, source)
+        # An older checkpoint was trained without the settings that came later, whatever --hf-model says.
+        arguments.default({"embedding_padding_id": None})
+        arguments.default({name: record.defaults[name] for name in _MODEL_DEFAULTS if name in record.defaults})
+        if args.position_embedding_type == "learned_absolute":  # It is the size of a table.
+            _adopt(arguments, {"max_position_embeddings": record.defaults["max_position_embeddings"]}, source)
+    if arguments.given("hidden_dropout"):
+        args.embedding_dropout = None
     missing = [name for name in ("num_layers", "hidden_size", "num_attention_heads") if getattr(args, name) is None]
     if missing:
         flags = ", ".join(map(arguments.flag, missing))

@@ -2,11 +2,15 @@
 
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from mindspeed_llm import device
 from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.layout import has_virtual_stages
+from mindspeed_llm.config import Traits
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.attention import unsupported_attention_flag
-from mindspeed_llm.models.gpt import uses_flash_attention
+from mindspeed_llm.models.gpt import needs_flash_attention, uses_flash_attention
 from mindspeed_llm.patches.arguments import has_transformer_engine
 
 # Patterns of argument names, under the reason why any value but the default is refused.
@@ -43,6 +47,8 @@ _NEEDS_CUDA = (
     "optimizer_cpu_offload log_straggler nccl_ub nccl_communicator_config_path high_priority_stream_groups use_sharp "
     "record_memory_history log_energy gpu_sniff_test_interval"
 )
+
+_IN_OUR_LAYERS = ("alibi", "post_norm", "residual_multiplier", "router_group_scorers", "router_normalizes")
 
 # By the kind of data, the arguments that only the other kind has a use for.
 _NOT_FOR_TEXT = "pack map_keys show chat_template stage"
@@ -109,8 +115,12 @@ def refuse_combinations(arguments: Arguments) -> None:
         raise UserError("--reset-position-ids would be ignored without learned positions. Add --reset-attention-mask.")
     if args.reset_attention_mask and not own_layers:
         raise UserError("--reset-attention-mask would be ignored by TransformerEngine. Use --transformer-impl local.")
-    if getattr(args, "attention_output_bias", False) and not args.add_bias_linear and (args.spec or not own_layers):
-        raise UserError("this model's attention_bias needs our own layers. Leave out --spec and --transformer-impl.")
+    needs = {
+        "attention_bias": args.attention_output_bias and not args.add_bias_linear,
+        **{name: getattr(args, name) != getattr(Traits(), name) for name in _IN_OUR_LAYERS},
+    }
+    if (args.spec or not own_layers) and (name := next(filter(needs.get, needs), None)):
+        raise UserError(f"this model's {name} needs our own layers. Leave out --spec and --transformer-impl.")
     if args.fp8 and own_layers and (args.spec or not args.multi_latent_attention):
         raise UserError(
             "--fp8-format: without TransformerEngine it covers LinearNoTP layers only, and this model has none "
@@ -120,15 +130,27 @@ def refuse_combinations(arguments: Arguments) -> None:
         raise UserError(
             "--num-experts does not work with biases in Megatron's local layers. Add --disable-bias-linear."
         )
-    if args.multi_latent_attention:
-        if args.tensor_model_parallel_size > 1:
-            raise UserError(
-                "--multi-latent-attention with --tensor-model-parallel-size is not supported yet: Megatron sums its "
-                "gradients wrongly. Use pipeline or data parallelism."
-            )
-        if own_layers and (flag := "--no-fast-path" if not args.fast_path else unsupported_attention_flag(args)):
-            raise UserError(f"--multi-latent-attention does not work with {flag}. Leave one out.")
-    if args.iterations_to_skip and (
-        args.num_layers_per_virtual_pipeline_stage or args.num_virtual_stages_per_pipeline_rank
-    ):
+    if own_layers and needs_flash_attention(args) and (flag := unsupported_attention_flag(args)):
+        raise UserError(
+            f"{'ALiBi' if args.alibi else '--multi-latent-attention'} does not work with {flag}. Leave it out."
+        )
+    _refuse_ignored_rope_flags(arguments)
+    if args.stage == "dpo" and args.num_experts:
+        for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
+            if np.any(getattr(args, name)):
+                raise UserError(f"{arguments.flag(name)} weighs by tokens, and --stage dpo by pairs. Leave it out.")
+    if args.iterations_to_skip and has_virtual_stages(arguments):
         raise UserError("--iterations-to-skip does not work with virtual pipeline stages. Leave one out.")
+    if args.position_embedding_type == "learned_absolute" and args.seq_length > args.max_position_embeddings:
+        raise UserError(
+            f"--seq-length {args.seq_length} is past the model's {args.max_position_embeddings} learned positions "
+            "(max_position_embeddings). Lower it."
+        )
+
+
+def _refuse_ignored_rope_flags(arguments: Arguments) -> None:
+    args = arguments.args
+    if args.multi_latent_attention or args.scaled_rope or args.position_embedding_type == "yarn":
+        for name in ("use_rope_scaling", "rotary_seq_len_interpolation_factor"):
+            if arguments.given(name):
+                raise UserError(f"{arguments.flag(name)} does not combine with this model's own rope. Leave it out.")

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from mindspeed_llm import console, device
 from mindspeed_llm.cli import quiet
-from mindspeed_llm.device.base import AttentionRule, Device
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.base import Device
 from mindspeed_llm.device.cpu import DEVICE as CPU
+from mindspeed_llm.device.routing import Groups
 from mindspeed_llm.errors import UserError
 
 # Relative L2 errors. Wrong conventions give errors near 1.
@@ -103,10 +105,10 @@ def _cases(here: Device) -> Iterator[Case]:
             name, shapes, fused, functools.partial(call, lambda name: functools.partial(getattr(Device, name), CPU))
         )
 
-    def attention(mask: Tensor | None = None, **rule: Any) -> Callable[..., Tensor]:
+    def attention(mask: Tensor | None = None, slopes: Tensor | None = None, **rule: Any) -> Callable[..., Tensor]:
         def call(kernel: Any, *inputs: Tensor) -> Tensor:
-            visible = None if mask is None else mask.to(inputs[0].device)
-            return kernel("attention")(*inputs, AttentionRule(scale=_SCALE, visible=visible, **rule))
+            visible, own = (None if each is None else each.to(inputs[0].device) for each in (mask, slopes))
+            return kernel("attention")(*inputs, AttentionRule(scale=_SCALE, visible=visible, slopes=own, **rule))
 
         return call
 
@@ -128,6 +130,8 @@ def _cases(here: Device) -> Iterator[Case]:
     yield both("attention, masked", (query, key, key), attention(scattered, causal=False))
     yield both("attention, cached keys", ((2, 6, 5, 64), key, key), attention())
     yield both("attention, narrow values", (query, key, (2, 2, 150, 32)), attention())
+    yield both("attention, soft cap", (query, key, key), attention(softcap=2.0, window=70))
+    yield both("attention, ALiBi", (query, key, key), attention(slopes=torch.linspace(0.01, 0.5, 6)))
     yield both("attention, packed", tokens, packed)
     yield both("attention, packed window", tokens, functools.partial(packed, window=17))
     yield Case("attention, in blocks", (query, key, key), _InBlocks.apply, both("", (), attention()).portable)
@@ -135,6 +139,13 @@ def _cases(here: Device) -> Iterator[Case]:
     yield Case("SwiGLU", ((33, 2, 192),), here.swiglu, lambda x: F.silu(x[..., :96]) * x[..., 96:])
     yield both("rotary", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=False))
     yield both("rotary, interleaved", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=True))
+    experts = torch.rand(77, 5).index_fill(1, torch.tensor(2), 0).topk(2).indices  # No token chooses the third.
+    yield Case(
+        "experts",
+        ((77, 64), (5, 48, 64)),
+        functools.partial(_experts, experts),
+        lambda x, weights: torch.einsum("ti,tkoi->to", x, weights[experts]),
+    )
     labels = torch.randint(1001, (77,))
     plain_loss = lambda x, weight: F.cross_entropy(x @ weight.t() / 8, labels, reduction="none")  # noqa: E731
     yield Case("head and loss", ((77, 64), (1001, 64)), functools.partial(_head_losses, labels), plain_loss)
@@ -168,6 +179,14 @@ def _blocks(tensors: Sequence[Tensor]) -> list[Any]:
     queries, keys, values = (tensor.chunk(2, 2) for tensor in tensors)
     halves = ((0, 0), (1, 0), (1, 1))
     return [(queries[q], keys[k], values[k], AttentionRule(scale=_SCALE, causal=q == k)) for q, k in halves]
+
+
+def _experts(experts: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    from mindspeed_llm.layers.experts import grouped_linear
+
+    groups = Groups(experts.flatten().bincount(minlength=len(weights)).tolist(), x.device)
+    rows, places = device.current().permute(x, _to_device(experts))
+    return device.current().unpermute(grouped_linear(rows, weights, groups), places)
 
 
 def _head_losses(labels: Tensor, x: Tensor, weight: Tensor) -> Tensor:

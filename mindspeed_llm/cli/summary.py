@@ -84,6 +84,8 @@ def _layout(args: Namespace) -> str:
         "expert": args.expert_model_parallel_size,
     }
     parts = [f"{name} parallel {size}" for name, size in sizes.items() if size > 1]
+    if args.num_layer_list:
+        parts.append(f"stages of {', '.join(map(str, args.num_layer_list))} layers")
     ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"
     return ", ".join([f"{ranks} on {device.current().name}", *parts])
 

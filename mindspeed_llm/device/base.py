@@ -4,8 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,42 +12,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import console
+from mindspeed_llm.device import blocked_attention, routing
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.routing import Groups
 
 _FP8_ALIGNMENT = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionRule:
-    """Which keys a query sees. The last query lines up with the last key.
-
-    Attributes:
-        window: With `causal`, how many earlier keys it sees beside its own.
-        visible: A mask that must hold as well, True where seen.
-    """
-
-    scale: float
-    causal: bool = True
-    window: int | None = None
-    visible: Tensor | None = None
-    dropout: float = 0.0
-
-    def needs_mask(self, queries: int, keys: int) -> bool:
-        """Torch's kernels have no window, and line the first query up with the first key."""
-        is_windowed = self.window is not None and self.window < keys - 1
-        return self.visible is not None or is_windowed or (self.causal and queries not in (1, keys))
-
-    def mask(self, queries: int, keys: int, where: torch.device) -> Tensor:
-        if self.visible is not None and not self.causal:
-            return self.visible
-        seen = torch.ones(queries, keys, dtype=torch.bool, device=where)
-        if self.causal:
-            seen.tril_(keys - queries)
-        if self.window is not None:
-            seen.triu_(keys - queries - self.window)
-        return seen if self.visible is None else seen & self.visible
-
-    def without_dropout(self) -> Self:
-        return replace(self, dropout=0.0)
 
 
 class Device(ABC):
@@ -61,6 +29,7 @@ class Device(ABC):
     piece_bytes: int
     timeout_minutes = 10
     fuses_plain_adam = True
+    fuses_attention_dropout = False
 
     def __init__(self) -> None:
         self._is_prepared = False
@@ -83,7 +52,9 @@ class Device(ABC):
             "attention": "scaled_dot_product_attention",
             "packed attention": "the same, sample by sample",
             "attention block": "plain PyTorch",
-            **dict.fromkeys(("RMSNorm", "SwiGLU", "rotary", "head and loss"), "plain PyTorch"),
+            "soft cap and ALiBi": "a block of queries at a time",
+            **dict.fromkeys(("RMSNorm", "SwiGLU", "rotary", "head and loss", "expert permute"), "plain PyTorch"),
+            "expert products": "expert by expert",
             "weight gradient": "torch.mm, then add",
             "fp8 product": "widened to fp32",
             "AdamW": "torch's fused kernel",
@@ -152,6 +123,26 @@ class Device(ABC):
         else:
             total.add_(self.matmul(a, b))
 
+    def grouped_matmul(self, rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+        """Each group's rows times its own one of the [group, inner, outer] matrices. Has no autograd."""
+        output = rows.new_empty(len(rows), matrices.size(2))
+        for group, span in groups.filled():
+            self.matmul(rows[span], matrices[group], out=output[span])
+        return output
+
+    def add_grouped_products(self, totals: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+        """`totals[group] += left[rows].T @ right[rows]`, for each group's rows."""
+        for group, span in groups.filled():
+            self.add_matmul(totals[group], left[span].t(), right[span])
+
+    def permute(self, tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+        """A row for each token and each of its [token, choice] experts, sorted by expert; and each choice's row."""
+        return routing.permute(tokens, experts)
+
+    def unpermute(self, rows: Tensor, places: Tensor) -> Tensor:
+        """For each token, the sum of its rows."""
+        return routing.unpermute(rows, places)
+
     def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
         """`(a * a_scale) @ (b * b_scale)` for fp8 matrices with one scale each."""
         return (torch.mm(a.float(), b.float()) * (a_scale * b_scale)).to(dtype)
@@ -165,6 +156,14 @@ class Device(ABC):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Over [batch, heads, sequence, width] tensors; keys and values may have fewer heads."""
+        keys, width = key.size(2), value.size(3)
+        if rule.changes_scores or rule.is_windowed(keys) or (rule.dropout and not self.fuses_attention_dropout):
+            dtype = self.product_dtype(query.dtype)
+            return blocked_attention.attend(query, key, value, rule, dtype, self.piece_bytes, self.set_rng_state)
+        query, key, value = equally_wide(query, key, value)
+        return self._flash_attention(query, key, value, rule)[..., :width]
+
+    def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         queries, keys = query.size(2), key.size(2)
         visible = rule.mask(queries, keys, query.device) if rule.needs_mask(queries, keys) else None
         causal, grouped = visible is None and rule.causal and queries > 1, query.size(1) != key.size(1)
@@ -204,6 +203,9 @@ class Device(ABC):
         return self.fused(_rotate)(x, cos, sin, interleaved)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The weight may be in fp32 where x is not."""
+        if weight.dtype != x.dtype:
+            return self.fused(_wide_rms_norm)(x, weight, eps)
         return F.rms_norm(x, weight.shape, weight, eps)
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
@@ -216,6 +218,16 @@ class Device(ABC):
         return torch.linalg.vector_norm(torch.stack(norms))
 
 
+def equally_wide(*tensors: Tensor) -> list[Tensor]:
+    """Flash kernels want one head size, and zeros change neither the scores nor the rest of the output."""
+    width = max(tensor.size(-1) for tensor in tensors)
+    return [F.pad(tensor, (0, width - tensor.size(-1))) if tensor.size(-1) < width else tensor for tensor in tensors]
+
+
+def _wide_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
 def _aligned(matrix: Tensor) -> Tensor:
     rows, columns = (-size % _FP8_ALIGNMENT for size in matrix.shape)
     return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).contiguous().view(matrix.dtype)
@@ -226,6 +238,8 @@ def _per_head(grouped: Tensor, query: Tensor) -> Tensor:
 
 
 def _scores(query: Tensor, key: Tensor, rule: AttentionRule) -> Tensor:
+    if rule.changes_scores:
+        raise NotImplementedError("blocks of keys take neither a soft cap nor ALiBi")
     scores = query.float() @ _per_head(key, query).mT * rule.scale
     return scores.masked_fill(~rule.mask(query.size(2), key.size(2), query.device), -math.inf)
 

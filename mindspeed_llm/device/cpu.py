@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
-from mindspeed_llm.device.base import AttentionRule, Device
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.base import Device
 
 
 class Cpu(Device):
@@ -56,12 +57,11 @@ class Cpu(Device):
             return torch.float32
         return dtype
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        is_plain = not (rule.dropout or rule.needs_mask(query.size(2), key.size(2)))
-        if is_plain and query.size(-1) == value.size(-1) and self.product_dtype(query.dtype) != query.dtype:
+    def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        if not rule.needs_mask(query.size(2), key.size(2)) and self.product_dtype(query.dtype) != query.dtype:
             causal = rule.causal and query.size(2) > 1
             return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
-        return super().attention(query, key, value, rule)
+        return super()._flash_attention(query, key, value, rule)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return cpu_kernels.RMSNorm.apply(x, weight, eps)

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm.device import npu_as_cuda, npu_attention
-from mindspeed_llm.device.base import AttentionRule, Device
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.base import Device
+from mindspeed_llm.device.routing import Groups
 
 _FP8_CHIPS = ("Ascend950", "Ascend910_95")
+# npu_grouped_matmul's group_type: the axis that the groups divide.
+_BY_ROWS, _BY_INNER = 0, 2
 
 
 class Npu(Device):
@@ -46,6 +50,8 @@ class Npu(Device):
             "RMSNorm": "npu_rms_norm",
             "SwiGLU": "npu_swiglu",
             "rotary": "npu_rotary_mul",
+            "expert products": "npu_grouped_matmul",
+            "expert permute": "npu_moe_token_permute in bf16",
             "weight gradient": "MindSpeed's npu_matmul_add_fp32" if self._matmul_add else "torch.mm, then add",
             "fp8 product": "torch._scaled_mm" if self.has_fp8() else "none on this chip",
         }
@@ -100,27 +106,63 @@ class Npu(Device):
                 self._matmul_add = None
         super().add_matmul(total, a, b)
 
+    def _takes_groups(self, rows: Tensor, stacked: Tensor) -> bool:
+        if not len(rows) or len(stacked) == 1:
+            return False
+        is_large = len(stacked) > 1024 or max(stacked.shape[1:]) >= 65536
+        return self._within_limits("npu_grouped_matmul", "over 1,024 experts or 65,535 features" if is_large else None)
+
+    def _grouped(self, left: Tensor, right: Tensor, groups: Groups, group_type: int) -> Tensor:
+        ends = groups.ends(torch.int64)
+        options = {"group_list": ends, "group_list_type": 0, "split_item": 3, "group_type": group_type}
+        return self._torch_npu.npu_grouped_matmul([left], [right], **options)[0]
+
+    def grouped_matmul(self, rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+        if self._takes_groups(rows, matrices):
+            return self._grouped(rows.contiguous(), matrices, groups, _BY_ROWS)
+        return super().grouped_matmul(rows, matrices, groups)
+
+    def add_grouped_products(self, totals: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+        if self._takes_groups(left, totals):
+            totals.add_(groups.zero_empty(self._grouped(left.contiguous().t(), right.contiguous(), groups, _BY_INNER)))
+        else:
+            super().add_grouped_products(totals, left, right, groups)
+
+    def permute(self, tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+        if not _suits_permute(tokens, experts):
+            return super().permute(tokens, experts)
+        rows, places = self._torch_npu.npu_moe_token_permute(tokens, experts)
+        return rows, places.view(experts.shape)
+
+    def unpermute(self, rows: Tensor, places: Tensor) -> Tensor:
+        if not _suits_permute(rows, places):
+            return super().unpermute(rows, places)
+        # Without weights it would take each row for a token of its own.
+        return self._torch_npu.npu_moe_token_unpermute(rows, places.flatten(), rows.new_ones(places.shape))
+
     def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
         return self._aligned_scaled_matmul(a, a_scale, b, b_scale, dtype)
 
-    def _takes_attention(self, query: Tensor, key: Tensor, value: Tensor, length: int) -> bool:
+    def _takes_attention(self, query: Tensor, key: Tensor, value: Tensor, length: int, rule: AttentionRule) -> bool:
+        if rule.changes_scores:
+            return False
         limit = npu_attention.limit_exceeded(query, key, value, query.size(1), length)
         return self._within_limits("npu_fusion_attention", limit)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        if self._takes_attention(query, key, value, key.size(2)):
+        if self._takes_attention(query, key, value, key.size(2), rule):
             return npu_attention.attention(self._torch_npu, query, key, value, rule)
         return super().attention(query, key, value, rule)
 
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
     ) -> Tensor:
-        if self._takes_attention(query, key, value, len(key)):
+        if self._takes_attention(query, key, value, len(key), rule):
             return npu_attention.packed(self._torch_npu, query, key, value, sizes, rule)
         return super().packed_attention(query, key, value, sizes, edges, rule)
 
     def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
-        if self._takes_attention(query, key, value, key.size(2)):
+        if self._takes_attention(query, key, value, key.size(2), rule):
             return npu_attention.block(self._torch_npu, query, key, value, rule.without_dropout())
         return super().attention_block(query, key, value, rule)
 
@@ -128,7 +170,7 @@ class Npu(Device):
         self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
     ) -> Sequence[Tensor]:
         query, key, value = inputs
-        if self._takes_attention(query, key, value, key.size(2)):
+        if self._takes_attention(query, key, value, key.size(2), rule):
             return npu_attention.block_backward(self._torch_npu, grad, inputs, output, log_sum, rule)
         return super().attention_block_backward(grad, inputs, output, log_sum, rule)
 
@@ -155,6 +197,10 @@ class Npu(Device):
             mode = "interleave" if interleaved else "half"
             return self._torch_npu.npu_rotary_mul(x.contiguous(), cos, sin, rotary_mode=mode)
         return super().rotary(x, cos, sin, interleaved=interleaved)
+
+
+def _suits_permute(rows: Tensor, choices: Tensor) -> bool:
+    return rows.dtype == torch.bfloat16 and 0 < choices.numel() < 2**24 - 1 and choices.size(1) <= 512
 
 
 DEVICE = Npu()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_llm.device.base import AttentionRule
+from mindspeed_llm.device.attention_rule import AttentionRule
 
 _MOST_HEADS, _WIDEST_HEAD, _LONGEST, _MOST_SEQUENCES = 256, 768, 1_000_000, 1024
 # sparse_mode

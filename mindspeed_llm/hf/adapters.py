@@ -1,9 +1,9 @@
 """PEFT's LoRA adapters: their names for our factors, and reading one."""
 
-import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import safetensors.torch
 from torch import Tensor
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.models.family import Weight
-from mindspeed_llm.peft.settings import PROJECTIONS, AdapterSettings
+from mindspeed_llm.models.weight import Weight
+from mindspeed_llm.peft.settings import AdapterSettings
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -20,39 +20,61 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _UNDERSTOOD = (
     "peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode r lora_alpha "
     "lora_dropout use_rslora target_modules exclude_modules layers_pattern layers_to_transform megatron_core "
-    "qalora_group_size runtime_config eva_config bias init_lora_weights ensure_weight_tying"
+    "qalora_group_size runtime_config eva_config bias init_lora_weights ensure_weight_tying fan_in_fan_out"
 )
 # The others change the base weights when they start.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_SAME_EVERYWHERE = "It must adapt the same projections in every layer of this model, and nothing else"
 
 
-def projection_of(source: str) -> str:
-    return source.split(".")[-2]
+def factor_names(weight: Weight, projection: str, settings: AdapterSettings) -> tuple[str, str]:
+    """Our names for the A and the B of one of a linear's projections."""
+    parameter = weight.parameter
+    owner = parameter.projections[0] if parameter.module in settings.fused else projection
+    prefix = f"{parameter.name.removesuffix('.weight')}.adapter"
+    return f"{prefix}.{owner}_A", f"{prefix}.{projection}_B"
 
 
-def factor_names(weight: Weight, source: str) -> list[tuple[str, str]]:
-    """Our name and PEFT's for the A, then the B, of one of a linear's sources."""
-    ours = f"{weight.parameter.removesuffix('.weight')}.adapter.{projection_of(source)}"
-    return [
-        (f"{ours}_{letter}", f"base_model.model.{source.removesuffix('weight')}lora_{letter}.weight") for letter in "AB"
-    ]
+def peft_modules(weights: Iterable[Weight]) -> Iterator[tuple[str, Weight, tuple[str, ...]]]:
+    """Each module that PEFT can adapt: its name, its weight, and the projections in it."""
+    for weight in weights:
+        if not (projections := weight.parameter.projections):
+            continue
+        shares = [projections] if weight.is_fused else [(projection,) for projection in projections]
+        for source, share in zip(weight.sources, shares, strict=True):
+            yield source.removesuffix(".weight"), weight, share
 
 
-def is_layer_linear(weight: Weight) -> bool:
-    return weight.parameter.endswith(tuple(f".{linear}.weight" for linear in PROJECTIONS))
+def fused_linears(weights: Iterable[Weight]) -> list[str]:
+    return sorted({weight.parameter.module for _, weight, share in peft_modules(weights) if len(share) > 1})
 
 
-def peft_names(weights: Mapping[str, Weight], targets: list[str]) -> dict[str, str]:
-    return {
-        ours: theirs
-        for weight in filter(is_layer_linear, weights.values())
-        for source in weight.sources
-        if projection_of(source) in targets
-        for ours, theirs in factor_names(weight, source)
-    }
+def _adapted_modules(weights: Iterable[Weight], settings: AdapterSettings) -> Iterator[tuple[str, Weight, list]]:
+    for module, weight, share in peft_modules(weights):
+        if share[0] in settings.targets:
+            yield module, weight, [factor_names(weight, projection, settings) for projection in share]
 
 
-def peft_config(settings: AdapterSettings, base: str | None) -> dict[str, Any]:
+def _peft_name(module: str, letter: str) -> str:
+    return f"base_model.model.{module}.lora_{letter}.weight"
+
+
+def peft_tensors(
+    weights: Iterable[Weight], settings: AdapterSettings, read: Callable[[str], Tensor]
+) -> dict[str, Tensor]:
+    tensors = {}
+    for module, weight, names in _adapted_modules(weights, settings):
+        ups = [read(up) for _, up in names]
+        tensors[_peft_name(module, "A")] = read(names[0][0])
+        tensors[_peft_name(module, "B")] = weight.fuse(ups) if weight.is_fused else ups[0]
+    return tensors
+
+
+def peft_config(weights: Iterable[Weight], settings: AdapterSettings, base: str | None) -> dict[str, Any]:
+    modules = [(name.split("."), share[0] in settings.targets, weight) for name, weight, share in peft_modules(weights)]
+    # PEFT matches the end of a name, and GPT-2 has two modules that end alike.
+    taken = {path[-1] for path, is_adapted, _ in modules if not is_adapted}
+    targets = {".".join(path[-2 if path[-1] in taken else -1 :]) for path, is_adapted, _ in modules if is_adapted}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -61,7 +83,8 @@ def peft_config(settings: AdapterSettings, base: str | None) -> dict[str, Any]:
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
-        "target_modules": settings.targets,
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": any(weight.is_transposed for *_, weight in modules),
         "bias": "none",
     }
 
@@ -74,11 +97,11 @@ class PeftAdapter:
             self._check(config)
             self._tensors = safetensors.torch.load_file(folder / WEIGHTS_FILE)
             rank = int(config["r"])
-            self.settings = AdapterSettings(
+            self._settings = AdapterSettings(
                 rank=rank,
                 alpha=config["lora_alpha"] * (math.sqrt(rank) if config.get("use_rslora") else 1.0),
                 dropout=float(config.get("lora_dropout") or 0),
-                targets=sorted({name.split(".")[-3] for name in self._tensors if ".lora_" in name}),
+                targets=[],
             )
         except FileNotFoundError as error:
             raise self._error(f"it needs {CONFIG_FILE} and {WEIGHTS_FILE}, or one of our checkpoints") from error
@@ -93,24 +116,38 @@ class PeftAdapter:
             if value not in allowed.get(field, [value]) or (value and field not in _UNDERSTOOD.split()):
                 raise self._error(f"its {field} is {value!r}, and only plain LoRA is supported. Merge it with PEFT")
 
-    def reader(self, weights: Mapping[str, Weight]) -> Any:
-        """A function from our name and shape of a factor to its value, once the tensors are known to fit the model."""
-        names = peft_names(weights, self.settings.targets)
-        cure = "It must adapt the same projections in every layer of this model, and nothing else"
-        if missing := sorted(set(names.values()) - self._tensors.keys()):
-            raise self._error(f"it lacks {missing[0]}. {cure}")
-        if surplus := sorted(self._tensors.keys() - set(names.values())):
-            raise self._error(f"the model has no place for {surplus[0]}. {cure}")
-        return functools.partial(self._read, names)
+    def settings(self, weights: Mapping[str, Weight]) -> AdapterSettings:
+        found = (
+            share for module, _, share in peft_modules(weights.values()) if _peft_name(module, "A") in self._tensors
+        )
+        if not (targets := sorted({projection for share in found for projection in share})):
+            raise self._error("it adapts none of this model's linears. Use the model it was made for")
+        return replace(self._settings, targets=targets, fused=fused_linears(weights.values()))
 
-    def _read(self, names: Mapping[str, str], name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._tensors[names[name]]
+    def reader(self, weights: Mapping[str, Weight]) -> Callable[[str, tuple[int, ...]], Tensor]:
+        """A function from our name and shape of a factor to its value. Checks that the tensors fit the model."""
+        factors: dict[str, Tensor] = {}
+        unused, rank = set(self._tensors), self._settings.rank
+        for module, weight, names in _adapted_modules(weights.values(), self.settings(weights)):
+            rows, columns = weight.source_shapes()[weight.sources.index(f"{module}.weight")]
+            if weight.is_transposed:
+                rows, columns = columns, rows
+            down = self._checked(_peft_name(module, "A"), (rank, columns))
+            up = self._checked(_peft_name(module, "B"), (rows, rank))
+            for (a, b), part in zip(names, weight.parts_of_fused(up) if weight.is_fused else [up], strict=True):
+                factors |= {a: down, b: part}
+            unused -= {_peft_name(module, letter) for letter in "AB"}
+        if unused:
+            raise self._error(f"the model has no place for {min(unused)}. {_SAME_EVERYWHERE}")
+        return lambda name, shape: factors[name]
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise self._error(f"it lacks {name}. {_SAME_EVERYWHERE}")
         if tensor.shape != shape:
-            raise self._error(
-                f"{names[name]} has shape {tuple(tensor.shape)}, not {shape}. Use the model it was made for"
-            )
+            raise self._error(f"{name} has shape {tuple(tensor.shape)}, not {shape}. Use the model it was made for")
         if not tensor.isfinite().all():
-            raise self._error(f"{names[name]} holds NaN or infinity. Use an earlier one")
+            raise self._error(f"{name} holds NaN or infinity. Use an earlier one")
         return tensor
 
     def _error(self, problem: str) -> UserError:

@@ -1,12 +1,18 @@
 """Reading a Hugging Face model's tensors as parts of Megatron's parameters."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.hf.sharding import row_runs
+from mindspeed_llm.hf.sharding import Run, batched_runs, row_runs
+from mindspeed_llm.hf.tensor_files import PickledFile
 from mindspeed_llm.layers.placement import Region
+from mindspeed_llm.models.weight import Weight
+
+_PIECE_ELEMENTS = 2**21
 
 
 class HfWeights:
@@ -14,7 +20,7 @@ class HfWeights:
 
     def __init__(self, model: HfModel) -> None:
         self.model, self.label, self.location = model, f"--hf-model {model.name}", model.location
-        self._files = model.tensor_files  # Checks them before any rank builds the model.
+        self._places = model.tensor_files  # Checks them before any rank builds the model.
 
     def digest(self) -> str:
         return self.model.digest()
@@ -25,19 +31,32 @@ class HfWeights:
     def describe(self, name: str) -> str:
         return " or ".join(self.model.weights[name].sources)
 
-    def read(self, name: str, region: Region) -> Tensor:
-        """Touches only the region's own slices of the files."""
-        weight, architecture = self.model.weights[name], self.model.architecture
-        source_rows = [shape[0] for shape in weight.shapes(architecture)]
-        runs = row_runs(source_rows, weight.groups(architecture), region.rows)
-        columns = () if region.columns is None else (region.columns,)
-        parts: dict[int, Tensor] = {}
-        for index, source in enumerate(weight.sources):
-            # Opened for each tensor, so that mapped pages do not pile up in the process's memory.
-            with safe_open(self._files[source], "pt") as file:
-                stored = file.get_slice(source)
-                parts |= {run.offset: stored[run.start : run.stop, *columns] for run in runs if run.source == index}
+    def pieces(self, name: str, region: Region) -> Iterator[Tensor]:
+        """The region's rows, a few megabytes at a time. Touches only its own slices of the files."""
+        weight = self.model.weights[name]
+        parameter, runs = weight.parameter, _runs(weight, region)
+        columns = () if parameter.columns is None else (region.columns or slice(None),)
+        for batch in batched_runs(runs, max(1, _PIECE_ELEMENTS // (parameter.columns or 1))):
+            # Opened for each piece, so that mapped pages do not pile up in the process's memory.
+            with contextlib.ExitStack() as stack:
+                places = {run.source: self._places[weight.sources[run.source]] for run in batch}
+                files = {file: stack.enter_context(file.open()) for file in {file for file, _ in places.values()}}
+                stored = {source: files[file](key) for source, (file, key) in places.items()}
+                indices = [(stored[run.source], (slice(run.start, run.stop), *columns)) for run in batch]
+                yield torch.cat([each[at[::-1]].t() if weight.is_transposed else each[at] for each, at in indices])
         # Padded vocabulary rows come last, and are in no run.
-        missing = sum(map(len, region.rows)) - sum(map(len, parts.values()))
-        rows = [parts[offset] for offset in sorted(parts)] or [torch.empty(0, *weight.shapes(architecture)[0][1:])]
-        return torch.cat([*rows, rows[0].new_zeros(missing, *rows[0].shape[1:])])
+        if padding := sum(map(len, region.rows)) - sum(run.stop - run.start for run in runs):
+            yield torch.zeros(parameter.shape(padding))
+
+    def close(self) -> None:
+        PickledFile.forget()
+
+
+def _runs(weight: Weight, region: Region) -> list[Run]:
+    parts = weight.parameter.parts
+    if weight.is_interleaved:
+        return row_runs([sum(parts)], 1, region.rows)
+    runs = row_runs(parts, weight.parameter.groups, region.rows)
+    if not weight.is_fused:
+        return runs
+    return [Run(0, (shift := sum(parts[: run.source])) + run.start, shift + run.stop, run.offset) for run in runs]

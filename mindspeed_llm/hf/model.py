@@ -1,30 +1,31 @@
 """A Hugging Face model on disk or on the hub: its config, and a check of its tensors."""
 
-import copy
 import functools
 import json
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import transformers
-from safetensors import SafetensorError, safe_open
 
 from mindspeed_llm.digests import sampled_digest
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.models import FAMILIES
-from mindspeed_llm.models.family import UnsupportedField, Weight
+from mindspeed_llm.hf.config import filled_config
+from mindspeed_llm.hf.tensor_files import Header, PickledFile, SafetensorsFile, TensorFile, UnreadableFile
+from mindspeed_llm.models.families import all_families
+from mindspeed_llm.models.family import UnsupportedField
+from mindspeed_llm.models.parameters import EMBEDDING, HEAD
+from mindspeed_llm.models.weight import Weight
 
 _SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
-_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+# In order of preference. Each may instead be shards, listed in an index.
+_WEIGHT_FILES: dict[str, type[TensorFile]] = {"model.safetensors": SafetensorsFile, "pytorch_model.bin": PickledFile}
+_MISMATCH = "config.json and the weights must come from the same model"
 
-
-def filled_config(stored: dict[str, Any]) -> dict[str, Any]:
-    """Through transformers, which fills in what old files leave out."""
-    return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(copy.deepcopy(stored)).to_dict()
+type Place = tuple[TensorFile, str]  # A tensor's file, and its name there.
 
 
 def token_ids(tokenizer_folder: Path) -> dict[str, int | None]:
@@ -41,14 +42,14 @@ class HfModel:
         if (self.folder / "adapter_config.json").is_file() and not (self.folder / "config.json").is_file():
             raise self._error("it is an adapter. Give it to --lora-load")
         stored = self._read_json("config.json")
-        model_type = stored.get("model_type")
-        if not isinstance(model_type, str) or model_type not in FAMILIES:
+        model_type, families = stored.get("model_type"), all_families()
+        if not isinstance(model_type, str) or model_type not in families:
             raise self._error(
-                f"its model_type is {model_type!r}. Choose a model of a supported type: {', '.join(FAMILIES)}"
+                f"its model_type is {model_type!r}. Choose a model of a supported type: {', '.join(families)}"
             )
         if stored.get("quantization_config"):
             raise self._error("its weights are quantised. Use the 16-bit or 32-bit release of the model")
-        self.family = FAMILIES[model_type]
+        self.family = families[model_type]
         try:
             config = filled_config(stored)
             self.architecture = self.family.architecture(config)
@@ -56,7 +57,8 @@ class HfModel:
             raise self._error(f"in config.json, {error}. Choose another model") from error
         except Exception as error:
             raise self._error(f"config.json is not valid: {' '.join(str(error).split())}") from error
-        self.defaults = {"hidden_dropout": 0.0} | self.family.defaults(config)
+        self.defaults = self.family.defaults_of(config)
+        self.asks_for_balance_loss = bool(config.get("output_router_logits") and config.get("router_aux_loss_coef"))
         eos: Any = config.get("eos_token_id")
         self.eos_id: int | None = eos[0] if isinstance(eos, list) and eos else eos
 
@@ -77,65 +79,84 @@ class HfModel:
     def weights(self) -> dict[str, Weight]:
         weights = self.family.weights_of(self.architecture)
         # With tied weights, the last pipeline stage keeps its own copy of the embedding.
-        weights.setdefault(_HEAD, weights[_EMBEDDING])
+        weights.setdefault(HEAD, weights[EMBEDDING])
         return weights
 
     @functools.cached_property
-    def files(self) -> list[Path]:
-        index = "model.safetensors.index.json"
-        names = ["model.safetensors"]
-        if (self.folder / index).is_file() and not (self.folder / names[0]).is_file():
-            names = sorted(set(self._read_json(index).get("weight_map", {}).values()))
-        self._fetch(names)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise self._error(f"it has no {name}. Only safetensors files are read; save_pretrained writes them")
-        return [self.folder / name for name in names]
+    def files(self) -> list[TensorFile]:
+        for whole, kind in _WEIGHT_FILES.items():
+            index, names = f"{whole}.index.json", [whole]
+            is_sharded = (self.folder / index).is_file() and not (self.folder / whole).is_file()
+            if is_sharded:
+                names = self._shard_names(index)
+            self._fetch(names)
+            missing = [name for name in names if not (self.folder / name).is_file()]
+            if not missing:
+                return [kind(self.folder / name) for name in names]
+            if is_sharded:
+                raise self._error(f"it has no {missing[0]}, which {index} lists. Fetch it again")
+        raise self._error(f"it has no {' or '.join(_WEIGHT_FILES)}. Give a folder that save_pretrained wrote")
+
+    def _shard_names(self, index: str) -> list[str]:
+        listed = self._read_json(index).get("weight_map")
+        if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
+            raise self._error(f"{index} has no weight_map of file names. Fetch it again")
+        return sorted(set(listed.values()))
 
     @functools.cached_property
-    def tensor_files(self) -> dict[str, Path]:
+    def tensor_files(self) -> dict[str, Place]:
         """Where each tensor is, once the files are known to hold exactly what the config calls for."""
-        found: dict[str, Path] = {}
-        shapes: dict[str, tuple[int, ...]] = {}
-        for path in self.files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 - not a dict
-                        header = file.get_slice(name)
-                        if header.get_dtype() not in _FLOAT_TYPES:
-                            raise self._error(f"{name} is stored as {header.get_dtype()}. Use unquantised weights")
-                        found[name], shapes[name] = path, tuple(header.get_shape())
-            except (SafetensorError, OSError) as error:
-                raise self._error(f"{path.name} is damaged or cut short ({error}). Fetch it again") from error
-        self._check_tensors(shapes, found)
-        return found
-
-    def digest(self) -> str:
-        return sampled_digest(self.files)
-
-    def _check_tensors(self, shapes: dict[str, tuple[int, ...]], files: dict[str, Path]) -> None:
         expected = {
             source: shape
             for weight in self.weights.values()
-            for source, shape in zip(weight.sources, weight.shapes(self.architecture), strict=True)
+            for source, shape in zip(weight.sources, weight.source_shapes(), strict=True)
         }
-        cure = "config.json and the weights must come from the same model"
-        for name, shape in expected.items():
-            if name not in shapes:
-                raise self._error(f"the tensor {name} is missing; {cure}")
-            if shapes[name] != shape:
-                raise self._error(f"the tensor {name} has shape {shapes[name]}, not {shape}; {cure}")
-        (head,) = next(weight.sources for weight in self.family.weights if weight.parameter == _HEAD)
-        for name in shapes.keys() - expected.keys():
-            if name == head:
-                self._check_is_a_copy(head, self.weights[_EMBEDDING].sources[0], files)
-            elif not name.endswith(self.family.ignored_tensors):
-                raise self._error(f"the model has no place for the tensor {name}; {cure}")
-
-    def _check_is_a_copy(self, head: str, embedding: str, files: dict[str, Path]) -> None:
-        with safe_open(files[head], "pt") as first, safe_open(files[embedding], "pt") as second:
-            if not first.get_slice(head)[:256].equal(second.get_slice(embedding)[:256]):
+        places, headers = self._list_tensors(expected)
+        head, (embedding,) = f"{self.family.modules['output_layer']}.weight", self.weights[EMBEDDING].sources
+        if head in places and head not in expected:  # A tied model may be saved under either name, or both.
+            if embedding not in places:
+                places[embedding], headers[embedding] = places[head], headers[head]
+            elif headers[head].shape != headers[embedding].shape or not _starts_alike(places[head], places[embedding]):
                 raise self._error(f"{head} differs from {embedding}. Set tie_word_embeddings to false in config.json")
+            del headers[head]
+        self._check_tensors(headers, expected)
+        return places
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return sampled_digest(file.path for file in self.files)
+
+    def digest(self) -> str:
+        return self._digest
+
+    def _list_tensors(self, expected: Container[str]) -> tuple[dict[str, Place], dict[str, Header]]:
+        places: dict[str, Place] = {}
+        headers: dict[str, Header] = {}
+        for file in self.files:
+            try:
+                found = file.headers()
+            except UnreadableFile as error:
+                raise self._error(f"{file.path.name} {error}") from error
+            for key, header in found.items():
+                name = prefixed if (prefixed := self.family.base_prefix + key) in expected else key
+                if name in places:
+                    raise self._error(
+                        f"the tensor {name} is there twice, the second time in {file.path.name}. Fetch it again"
+                    )
+                places[name], headers[name] = (file, key), header
+        return places, headers
+
+    def _check_tensors(self, headers: dict[str, Header], expected: dict[str, tuple[int, ...]]) -> None:
+        for name, shape in expected.items():
+            if name not in headers:
+                raise self._error(f"the tensor {name} is missing; {_MISMATCH}")
+            if not headers[name].is_float:
+                raise self._error(f"{name} is stored as {headers[name].dtype}. Use unquantised weights")
+            if headers[name].shape != shape:
+                raise self._error(f"the tensor {name} has shape {headers[name].shape}, not {shape}; {_MISMATCH}")
+        for name in sorted(headers.keys() - expected.keys()):
+            if not any(re.fullmatch(pattern, name) for pattern in self.family.ignored_tensors):
+                raise self._error(f"the model has no place for the tensor {name}; {_MISMATCH}")
 
     def _fetch(self, patterns: list[str]) -> Path:
         folder = Path(self.name).expanduser()
@@ -166,3 +187,8 @@ class HfModel:
 
     def _error(self, problem: str) -> UserError:
         return UserError(f"--hf-model {self.name}: {problem}.")
+
+
+def _starts_alike(first: Place, second: Place) -> bool:
+    with first[0].open() as one, second[0].open() as other:
+        return one(first[1])[:256].equal(other(second[1])[:256])

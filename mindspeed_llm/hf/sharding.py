@@ -1,6 +1,6 @@
 """Which rows of which stored tensors make up one rank's shard of a fused parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -31,3 +31,18 @@ def row_runs(source_rows: Sequence[int], groups: int, wanted: Sequence[range]) -
                 position += share
         offset += len(rows)
     return runs
+
+
+def batched_runs(runs: Sequence[Run], most_rows: int) -> Iterator[list[Run]]:
+    """The same rows in the same order, cut and gathered into batches of that many."""
+    batch, room = [], most_rows
+    for source, start, stop, offset in runs:
+        while start < stop:
+            taken = min(room, stop - start)
+            batch.append(Run(source, start, start + taken, offset))
+            start, offset, room = start + taken, offset + taken, room - taken
+            if not room:
+                yield batch
+                batch, room = [], most_rows
+    if batch:
+        yield batch

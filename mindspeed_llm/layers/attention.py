@@ -7,26 +7,33 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 
 from mindspeed_llm import device
-from mindspeed_llm.device.base import AttentionRule
+from mindspeed_llm.config import Traits
+from mindspeed_llm.device.attention_rule import AttentionRule
 
 
 def unsupported_attention_flag(config: Any) -> str | None:
     """The flag of a setting that the flash kernels cannot compute, if one is on."""
     flags = {
         "--window-size": config.window_size is not None and not config.window_size[0] >= config.window_size[1] == 0,
-        "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
         "--attention-backend": getattr(config, "attention_backend", None) in (AttnBackend.unfused, AttnBackend.local),
         "--softmax-type": config.softmax_type != "vanilla",
         "--context-parallel-size": config.context_parallel_size > 1,
     }
     return next((flag for flag, is_on in flags.items() if is_on), None)
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """A geometric series for the largest power of two, then every other term of the series for twice as many."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return torch.tensor([2 ** (-4 * step / whole) for step in steps])
 
 
 @dataclass
@@ -67,6 +74,12 @@ class FlashAttention(torch.nn.Module):
         self.softmax_scale = softmax_scale
         is_windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, max(1, layer_number))
         self.window = config.window_size[0] if is_windowed else None
+        self.slopes = None  # Not a buffer, which would be rounded to 16 bits.
+        if Traits.of(config).alibi:
+            slopes = alibi_slopes(config.num_attention_heads).to(device.current().torch_device())
+            self.slopes = slopes.chunk(config.tensor_model_parallel_size)[
+                parallel_state.get_tensor_model_parallel_rank()
+            ]
 
     def forward(
         self,
@@ -93,6 +106,8 @@ class FlashAttention(torch.nn.Module):
             window=self.window,
             visible=None if attention_mask is None else ~attention_mask,
             dropout=dropout,
+            softcap=self.config.attn_logit_softcapping,
+            slopes=self.slopes,
         )
         # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
         own_stream = dropout > 0 and not self.config.sequence_parallel

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,15 @@ def dequantize(weight: Any, dtype: torch.dtype | None = None) -> Tensor:
     state.shape = torch.Size((1, padded))
     flat = _bitsandbytes().functional.dequantize_4bit(codes[:, None], state).reshape(-1)
     return flat[: shape.numel()].view(shape).to(dtype or flat.dtype)
+
+
+def concatenate(weights: Sequence[Any]) -> Any:
+    """One weight with the rows of all, which must be alike, in whole blocks, and without quantised scales."""
+    state = copy.copy(weights[0].quant_state)
+    state.absmax = torch.cat([weight.quant_state.absmax for weight in weights])
+    state.shape = torch.Size((len(weights) * state.shape[0], state.shape[1]))
+    codes = torch.cat([weight.data for weight in weights])
+    return _bitsandbytes().nn.Params4bit(codes, quant_state=state, quant_type="nf4", bnb_quantized=True)
 
 
 def statistics(weight: Any) -> dict[str, Tensor]:

@@ -20,9 +20,12 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.eps = eps
-        self.weight = torch.nn.Parameter(torch.ones(hidden_size))
+        self.is_zero_centered = getattr(config, "layernorm_zero_centered_gamma", False)
+        self.weight = torch.nn.Parameter(torch.full((hidden_size,), 0.0 if self.is_zero_centered else 1.0))
         self.weight.is_rmsnorm_weight = True  # type: ignore[attr-defined]
         sum_gradients_over_tensor_ranks(self, config.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
-        return device.current().rms_norm(x, self.weight, self.eps)
+        # In 16 bits, adding the 1 would round away most of a small weight.
+        gain = self.weight.float() + 1 if self.is_zero_centered else self.weight
+        return device.current().rms_norm(x, gain, self.eps)

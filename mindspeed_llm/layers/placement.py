@@ -43,6 +43,10 @@ class Placement:
         shape = tuple(size * ranks if index == axis else size for index, size in enumerate(parameter.shape))
         return cls(shape, axis, parameter.partition_stride)
 
+    def of_one_expert(self) -> "Placement":
+        """For a parameter that stacks experts along its first axis."""
+        return Placement(self.shape[1:], None if self.axis is None else self.axis - 1, self.stride)
+
     def ranges(self, rank: int, ranks: int) -> Sequence[range]:
         """Along the split axis."""
         if self.axis is None:

@@ -11,25 +11,22 @@ from megatron.core.utils import make_sharded_tensor_for_checkpoint, make_tp_shar
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.layers.experts import GroupedLinear, sharded_experts
 from mindspeed_llm.layers.linear_no_tp import LinearNoTP
 from mindspeed_llm.layers.placement import Placement
-from mindspeed_llm.models.gpt import global_name
+from mindspeed_llm.models.parameters import projections_of
+from mindspeed_llm.models.shards import EXPERTS, global_name
 from mindspeed_llm.peft.adapter import Adapter
-from mindspeed_llm.peft.settings import AdapterSettings, linears_of
+from mindspeed_llm.peft.experts import ExpertAdapter
+from mindspeed_llm.peft.settings import AdapterSettings
 
 ADAPTER_MARK = ".adapter."
 
 
 def layer_linears(stage: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     """The name, the module and the projections of each linear in a stage's layers."""
-    config = stage.config
-    linears = linears_of(
-        gated=config.gated_linear_unit,
-        latent=config.multi_latent_attention,
-        low_rank_queries=getattr(config, "q_lora_rank", None) is not None,
-    )
     for name, module in list(stage.named_modules()):
-        if projections := linears.get(name.rpartition(".")[2]):
+        if projections := projections_of(name.rpartition(".")[2], gated=stage.config.gated_linear_unit):
             yield name, module, projections
 
 
@@ -42,21 +39,9 @@ class AdaptedGPTModel(GPTModel):
         """Freeze a built stage, and give it adapters of zeros."""
         stage.__class__ = cls
         stage.requires_grad_(False)
-        for _, linear, projections in layer_linears(stage):
-            shape = _shard_shape(linear)
-            rows = dict(zip(projections, _rows_of_projections(stage.config, shape[0], len(projections)), strict=True))
-            if rows := {name: indices for name, indices in rows.items() if name in settings.targets}:
-                linear.adapter = Adapter(
-                    settings,
-                    rows,
-                    shape,
-                    Placement.of(linear.weight, 1).axis,
-                    sequence_parallel=stage.config.sequence_parallel,
-                    dtype=stage.config.params_dtype,
-                    device=device.current().torch_device(),
-                )
-                if isinstance(linear, LinearNoTP):
-                    linear.register_forward_hook(_add_update)
+        for name, linear, projections in layer_linears(stage):
+            if not set(projections).isdisjoint(settings.targets):
+                _add_adapter(linear, projections, settings, shares_a=name.rpartition(".")[2] in settings.fused)
             if getattr(linear, "quantized", None):  # Megatron may broadcast or hash it, which needs real memory.
                 linear.weight.data = linear.weight.new_empty(0)
         return stage
@@ -66,7 +51,7 @@ class AdaptedGPTModel(GPTModel):
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:
-        adapters = [module for module in self.modules() if isinstance(module, Adapter)]
+        adapters = [module for module in self.modules() if isinstance(module, Adapter | ExpertAdapter)]
         try:
             for adapter in adapters:
                 adapter.enabled = False
@@ -86,11 +71,13 @@ class AdaptedGPTModel(GPTModel):
         state = self._dense_base(prefix, metadata) if self.saves_base else {}
         for name, factor in self.factors().items():
             key, axis = prefix + global_name(self, name), Placement.of(factor, 1).axis
-            state[prefix + name] = (
-                make_sharded_tensor_for_checkpoint(factor, key, **groups)
-                if axis is None
-                else make_tp_sharded_tensor_for_checkpoint(factor, key, axis, **groups)
-            )
+            if EXPERTS in key:
+                key, axis = key.replace(EXPERTS, f"{EXPERTS}experts."), Placement.of(factor, 1).of_one_expert().axis
+                state[prefix + name] = sharded_experts(factor, key, (), self.pg_collection, axis)
+            elif axis is None:
+                state[prefix + name] = make_sharded_tensor_for_checkpoint(factor, key, **groups)
+            else:
+                state[prefix + name] = make_tp_sharded_tensor_for_checkpoint(factor, key, axis, **groups)
         return state
 
     def _dense_base(self, prefix: str, metadata: Any) -> dict[str, Any]:
@@ -108,6 +95,26 @@ class AdaptedGPTModel(GPTModel):
     def load_state_dict(self, state_dict: dict[str, Tensor], strict: bool = True) -> None:
         for name, factor in self.factors().items():
             factor.copy_(state_dict[name])
+
+
+def _add_adapter(linear: Any, projections: tuple[str, ...], settings: AdapterSettings, *, shares_a: bool) -> None:
+    if isinstance(linear, GroupedLinear):
+        linear.adapter = ExpertAdapter(settings, projections, linear)
+        return
+    config, shape = linear.config, _shard_shape(linear)
+    rows = zip(projections, _rows_of_projections(config, shape[0], len(projections)), strict=True)
+    linear.adapter = Adapter(
+        settings,
+        {name: indices for name, indices in rows if name in settings.targets},
+        shape,
+        Placement.of(linear.weight, 1).axis,
+        shares_a=shares_a,
+        sequence_parallel=config.sequence_parallel,
+        dtype=config.params_dtype,
+        device=device.current().torch_device(),
+    )
+    if isinstance(linear, LinearNoTP):
+        linear.register_forward_hook(_add_update)
 
 
 def _shard_shape(linear: Any) -> tuple[int, int]:

@@ -1,82 +1,17 @@
 """The tables that describe a Hugging Face model family in Megatron's terms."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from mindspeed_llm.layers.placement import Placement
+from mindspeed_llm.models.parameters import Settings, parameters_of
+from mindspeed_llm.models.weight import Weight
 
-type Settings = Mapping[str, Any]
+type Names = Mapping[str, str | tuple[str, ...]]
 
-
-@dataclass(frozen=True)
-class Weight:
-    """One Megatron parameter, and the Hugging Face tensors whose rows it holds. `{layer}` is a layer's number.
-
-    Attributes:
-        shapes: Each source's shape, from the architecture.
-        grouped: The sources are interleaved, one share of each per query group, rather than stacked.
-        present: Whether a model with this architecture has the weight.
-        split_axis: For a layer's linear, the axis along which tensor parallelism splits it.
-    """
-
-    parameter: str
-    sources: tuple[str, ...]
-    shapes: Callable[[Settings], list[tuple[int, ...]]]
-    grouped: bool = False
-    present: Callable[[Settings], bool] = lambda architecture: True
-    split_axis: int | None = None
-
-    def groups(self, architecture: Settings) -> int:
-        return architecture["num_query_groups"] if self.grouped else 1
-
-    def placement(self, architecture: Settings) -> Placement:
-        shapes = self.shapes(architecture)
-        stride = 1 if self.grouped else len(shapes)
-        return Placement((sum(shape[0] for shape in shapes), *shapes[0][1:]), self.split_axis, stride)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """Tables from config fields to the names of Megatron's arguments, and from its parameters to tensors.
-
-    Attributes:
-        fields: Config fields that are copied to an argument, which no flag may then contradict.
-        default_fields: The same, but a flag may override them.
-        constants: Arguments that are the same for the whole family.
-        derive: The arguments that take more than a copy. Raises `UnsupportedField`.
-        describe: The other way: the config fields that take more than a copy. None removes a field.
-        ignored_tensors: Endings of the tensors that real files carry and transformers ignores.
-    """
-
-    fields: Mapping[str, str]
-    default_fields: Mapping[str, str]
-    constants: Settings
-    derive: Callable[[Settings], dict[str, Any]]
-    describe: Callable[[Settings], dict[str, Any]]
-    weights: tuple[Weight, ...]
-    ignored_tensors: tuple[str, ...]
-
-    def architecture(self, config: Settings) -> dict[str, Any]:
-        return {**self.constants, **{name: config[field] for field, name in self.fields.items()}, **self.derive(config)}
-
-    def config(self, architecture: Settings, others: Settings) -> dict[str, Any]:
-        described = self.describe(architecture)
-        config = {**others, **{field: architecture[name] for field, name in self.fields.items()}, **described}
-        return {field: value for field, value in config.items() if described.get(field, "") is not None}
-
-    def weights_of(self, architecture: Settings) -> dict[str, Weight]:
-        """The table, written out for each layer and keyed by Megatron's parameter name."""
-        weights = {}
-        for weight in self.weights:
-            if weight.present(architecture):
-                for layer in range(architecture["num_layers"] if "{layer}" in weight.parameter else 1):
-                    parameter, *sources = (name.format(layer=layer) for name in (weight.parameter, *weight.sources))
-                    weights[parameter] = replace(weight, parameter=parameter, sources=tuple(sources))
-        return weights
-
-    def defaults(self, config: Settings) -> dict[str, Any]:
-        return {name: config[field] for field, name in self.default_fields.items()}
+# Transformers honours these in every family.
+_ALWAYS_REQUIRED: Mapping[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": (None, {})}
 
 
 class UnsupportedField(Exception):
@@ -84,3 +19,109 @@ class UnsupportedField(Exception):
 
     def __init__(self, field: str, value: Any, supported: str) -> None:
         super().__init__(f"{field} is {value!r}, but only {supported} is supported")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A mapping that takes more than a copy.
+
+    Attributes:
+        derive: From the config to Megatron's arguments. May raise `UnsupportedField`.
+        describe: The other way. It need not check anything: its result is derived again and compared.
+    """
+
+    derive: Callable[[Settings], dict[str, Any]]
+    describe: Callable[[Settings], dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Tables from config fields to the names of Megatron's arguments, and from its modules to transformers'.
+
+    Attributes:
+        fields: Config fields that are copied to an argument, which no flag may then contradict.
+        constants: Arguments that are the same for the whole family.
+        required: The values that a field may have, if it is there. The first is the usual one.
+        default_fields: Like `fields`, but a flag may override them.
+        defaults: Like `constants`, but a flag may override them.
+        modules: Those outside the layers. A tuple names a module for each part that Megatron fuses.
+        layer_modules: Those of the layer at `layer_prefix`. Each may instead be one tensor's full name.
+        base_prefix: What files that were saved without the head leave off their names.
+        interleaves_qkv: A fused QKV tensor has its rows head by head, rather than all queries first.
+        transposes_linears: The layers' linears are stored as [inputs, outputs].
+        ignored_tensors: Regular expressions, for the tensors that real files carry and transformers ignores.
+    """
+
+    model_type: str
+    model_class: str
+    fields: Mapping[str, str]
+    constants: Settings
+    rules: tuple[Rule, ...]
+    required: Mapping[str, tuple[Any, ...]]
+    default_fields: Mapping[str, str]
+    defaults: Settings = field(default_factory=dict)
+    modules: Names
+    layer_prefix: str
+    layer_modules: Names
+    base_prefix: str
+    interleaves_qkv: bool = False
+    transposes_linears: bool = False
+    ignored_tensors: tuple[str, ...]
+
+    def architecture(self, config: Settings) -> dict[str, Any]:
+        for name, allowed in {**_ALWAYS_REQUIRED, **self.required}.items():
+            if config.get(name, allowed[0]) not in allowed:
+                raise UnsupportedField(name, config[name], " or ".join(map(repr, allowed)))
+        architecture = {**self.constants, **{name: config[field] for field, name in self.fields.items()}}
+        for rule in self.rules:
+            architecture |= rule.derive(config)
+        return architecture
+
+    def defaults_of(self, config: Settings) -> dict[str, Any]:
+        found = {name: config.get(field) for field, name in self.default_fields.items()}
+        return {"hidden_dropout": 0.0, **self.defaults} | {
+            name: each for name, each in found.items() if each is not None
+        }
+
+    def config(self, architecture: Settings) -> dict[str, Any]:
+        config = {"architectures": [self.model_class], "model_type": self.model_type}
+        config |= {name: allowed[0] for name, allowed in self.required.items()}
+        config |= {field: architecture[name] for field, name in self.fields.items()}
+        for rule in self.rules:
+            config |= rule.describe(architecture)
+        return config
+
+    def weights_of(self, architecture: Settings) -> dict[str, Weight]:
+        """By the name of Megatron's parameter. Those that the tables do not know are left out."""
+        return {weight.parameter.name: weight for weight in self._weights(architecture)}
+
+    def _weights(self, architecture: Settings) -> Iterator[Weight]:
+        for parameter in parameters_of(architecture):
+            in_layer = parameter.layer is not None
+            table, prefix = (self.layer_modules, f"{self.layer_prefix}.") if in_layer else (self.modules, "")
+            module, _, end = parameter.pattern.rpartition(".")
+            names, suffix = (
+                (table[parameter.pattern], "") if parameter.pattern in table else (table.get(module), f".{end}")
+            )
+            if names is None:
+                continue
+            # A feed-forward block without a gate has only the last part.
+            names = (names,) if isinstance(names, str) else names[-len(parameter.parts) :]
+            yield Weight(
+                parameter,
+                tuple(
+                    f"{prefix}{name}{suffix}".format(layer=parameter.layer, expert=parameter.expert) for name in names
+                ),
+                is_interleaved=self.interleaves_qkv and parameter.module == "linear_qkv",
+                is_transposed=self.transposes_linears and bool(parameter.projections),
+            )
+
+
+def differences(expected: Settings, actual: Settings) -> list[str]:
+    """The names whose values differ by more than a reciprocal's rounding."""
+
+    def is_same(first: Any, second: Any) -> bool:
+        are_floats = isinstance(first, float) and isinstance(second, float)
+        return math.isclose(first, second, rel_tol=1e-12) if are_floats else first == second
+
+    return [name for name, value in expected.items() if not is_same(value, actual.get(name))]

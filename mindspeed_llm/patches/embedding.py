@@ -11,7 +11,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_llm import device
-from mindspeed_llm.config import LayerSettings
+from mindspeed_llm.config import LayerSettings, Traits
 from mindspeed_llm.layers.embedding import lookup
 from mindspeed_llm.layers.norm import sum_gradients_over_tensor_ranks
 from mindspeed_llm.patching import Patch
@@ -37,6 +37,8 @@ def vocab_embedding_init_func(original: Callable[..., None]) -> Callable[..., No
             original(self, num_embeddings, embedding_dim, config=config, **kwargs)
         settings = LayerSettings.of(config)
         self.multiplier = settings.embedding_multiplier_scale
+        if (padding_id := Traits.of(config).embedding_padding_id) is not None:
+            self.padding_row = padding_id - self.vocab_start_index
         if settings.embed_layernorm:
             self.norm = torch.nn.LayerNorm(
                 embedding_dim,
@@ -76,13 +78,13 @@ def _checked_weight(embedding: Any, weight: Tensor | None) -> Tensor:
 
 
 def _look_up_over_ranks(embedding: Any, ids: Tensor, weight: Tensor) -> Tensor:
-    group = embedding.tp_group
+    group, padding_row = embedding.tp_group, getattr(embedding, "padding_row", None)
     if embedding.reduce_scatter_embeddings:
         ids = ids.transpose(0, 1).contiguous()
     if group.size() == 1:
-        return lookup(ids, weight)
+        return lookup(ids, weight, padding_row)
     elsewhere = (ids < embedding.vocab_start_index) | (ids >= embedding.vocab_end_index)
-    rows = lookup((ids - embedding.vocab_start_index).masked_fill_(elsewhere, 0), weight)
+    rows = lookup((ids - embedding.vocab_start_index).masked_fill_(elsewhere, 0), weight, padding_row)
     reduce = (
         megatron_layers.reduce_scatter_to_sequence_parallel_region
         if embedding.reduce_scatter_embeddings

@@ -10,6 +10,8 @@ from torch import Tensor
 from mindspeed_llm import device
 from mindspeed_llm.patching import Patch
 
+_UNDERSTOOD = {"cp_group", "max_seqlen", "mla_rotary_interleaved"}
+
 
 def _tables(angles: Tensor, edges: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
     """Every layer needs the same ones, so they are kept on the tensor that Megatron hands to each."""
@@ -37,12 +39,14 @@ def _through_the_device(original: Callable[..., Tensor]) -> Callable[..., Tensor
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        is_plain = not args and kwargs.keys() <= {"cp_group", "max_seqlen"} and freqs.shape[1:] == (1, 1, t.size(-1))
+        is_plain = not args and kwargs.keys() <= _UNDERSTOOD and freqs.shape[1:] == (1, 1, t.size(-1))
         if cu_seqlens is not None:
             is_plain = is_plain and len(freqs) == kwargs.get("max_seqlen")
         if not (is_plain and getattr(config, "fuses_rotary", False)):
             return original(t, freqs, config, cu_seqlens, mscale, *args, **kwargs)
         x = t if cu_seqlens is None else t.unsqueeze(1)
+        if kwargs.get("mla_rotary_interleaved"):
+            x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
         turned = device.current().rotary(x, *_tables(freqs, cu_seqlens, x), interleaved=config.rotary_interleaved)
         # Applied afterwards, since the NPU's kernel takes no cosine above 1.
         return (turned if mscale == 1 else turned * mscale).view(t.shape)

@@ -31,6 +31,7 @@ class Adapter(torch.nn.Module):
         rows: For each adapted projection, its rows in this rank's shard of the weight.
         shape: That shard's.
         axis: The axis along which the weight is split, if any.
+        shares_a: The projections are one module to PEFT, so the first one's A serves all.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Adapter(torch.nn.Module):
         shape: tuple[int, int],
         axis: int | None,
         *,
+        shares_a: bool,
         sequence_parallel: bool,
         dtype: torch.dtype,
         device: torch.device,
@@ -47,11 +49,14 @@ class Adapter(torch.nn.Module):
         super().__init__()
         self.enabled = True
         self._settings, self._projections, self._outputs = settings, list(rows), shape[0]
+        self._with_a = self._projections[:1] if shares_a else self._projections
         self._rows = torch.cat(list(rows.values())).to(device)
         # Under sequence parallelism the whole block draws from each rank's own stream already.
         self._has_own_mask = axis == 1 and not sequence_parallel
         for projection, indices in rows.items():
             for letter, sizes, split in (("A", (settings.rank, shape[1]), 1), ("B", (len(indices), settings.rank), 0)):
+                if letter == "A" and projection not in self._with_a:
+                    continue
                 factor = torch.nn.Parameter(torch.zeros(sizes, dtype=dtype, device=device))
                 if axis == split:
                     tensor_parallel.set_tensor_model_parallel_attributes(factor, True, split, 1)
@@ -63,17 +68,18 @@ class Adapter(torch.nn.Module):
         """Must be called: Megatron waits for a sharded optimizer's weights in a forward hook."""
         if not self.enabled:
             return None
-        down, up = ([getattr(self, f"{name}_{letter}") for name in self._projections] for letter in "AB")
+        down = [getattr(self, f"{name}_A") for name in self._with_a]
+        up = [getattr(self, f"{name}_B") for name in self._projections]
         joined = up[0]
         if len(up) > 1 or len(joined) < self._outputs:
-            blocks = torch.block_diag(*up)
+            blocks = torch.cat(up) if len(down) == 1 else torch.block_diag(*up)
             joined = blocks.new_zeros(self._outputs, blocks.size(1)).index_copy(0, self._rows, blocks)
         dropout = self._settings.dropout if self.training else 0
         kept = self._draw_mask(x, dropout) if dropout else None
         return Factors(torch.cat(down), joined, kept, self._settings.scale / (1 - dropout))
 
     def _draw_mask(self, x: Tensor, dropout: float) -> Tensor:
-        mask = x.new_empty(*x.shape[:-1], len(self._projections), x.size(-1), dtype=torch.bool)
+        mask = x.new_empty(*x.shape[:-1], len(self._with_a), x.size(-1), dtype=torch.bool)
         if not self._has_own_mask:
             return mask.bernoulli_(1 - dropout)
         with tensor_parallel.get_cuda_rng_tracker().fork():

@@ -1,7 +1,7 @@
 """One rank's shard of a 4-bit weight, with the same values whichever layout reads it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,22 @@ class QuantizedShard:
         return torch.cat([nf4.dequantize(piece) for piece in self.pieces], self._axis).index_select(
             self._axis, self._order
         )
+
+
+class QuantizedExperts:
+    """Each expert is quantised by itself. Where their blocks line up, one call dequantises all."""
+
+    def __init__(self, shards: Sequence[QuantizedShard]) -> None:
+        self._count, self._shards, self._joined = len(shards), shards, None
+        first = shards[0]
+        state = first.pieces[0].quant_state
+        if first._order is None and not state.nested and state.shape.numel() % nf4.BLOCK == 0:
+            self._shards, self._joined = [], nf4.concatenate([shard.pieces[0] for shard in shards])
+
+    def dense(self) -> Tensor:
+        if self._joined is None:
+            return torch.stack([shard.dense() for shard in self._shards])
+        return nf4.dequantize(self._joined).unflatten(0, (self._count, -1))
 
 
 def _indices(placement: Placement, rank: int, ranks: int) -> list[int]:

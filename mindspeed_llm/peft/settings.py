@@ -1,31 +1,7 @@
 """What adapters there are, and on which projections."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
-
-# Megatron's linears, and the Hugging Face projections whose rows each holds, in order.
-PROJECTIONS = {
-    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
-    "linear_proj": ("o_proj",),
-    "linear_fc1": ("gate_proj", "up_proj"),
-    "linear_fc2": ("down_proj",),
-}
-LATENT_PROJECTIONS = {
-    "linear_q_proj": ("q_proj",),
-    "linear_q_down_proj": ("q_a_proj",),
-    "linear_q_up_proj": ("q_b_proj",),
-    "linear_kv_down_proj": ("kv_a_proj_with_mqa",),
-    "linear_kv_up_proj": ("kv_b_proj",),
-}
-
-
-def linears_of(*, gated: bool, latent: bool, low_rank_queries: bool) -> dict[str, tuple[str, ...]]:
-    """The linears of one layer of a model."""
-    linears = PROJECTIONS | ({} if gated else {"linear_fc1": ("up_proj",)})
-    if not latent:
-        return linears
-    absent = ("linear_qkv", *(["linear_q_proj"] if low_rank_queries else ["linear_q_down_proj", "linear_q_up_proj"]))
-    return {name: projections for name, projections in (LATENT_PROJECTIONS | linears).items() if name not in absent}
 
 
 @dataclass(frozen=True)
@@ -35,11 +11,16 @@ class Quantization:
     Attributes:
         tensor_ranks: Each of that many shards of a weight was quantised by itself.
         dtype: The type that the weights had then, and that they are dequantised to.
+        expert_tensor_ranks: In place of `tensor_ranks`, for experts.
     """
 
     tensor_ranks: int
     double: bool
     dtype: str
+    expert_tensor_ranks: int = 1
+
+    def for_experts(self) -> Self:
+        return replace(self, tensor_ranks=self.expert_tensor_ranks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +29,7 @@ class AdapterSettings:
     alpha: float
     dropout: float
     targets: list[str]  # Projections, sorted.
+    fused: list[str] = field(default_factory=list)  # Megatron's linears whose projections share one A.
     quantization: Quantization | None = None
 
     @property

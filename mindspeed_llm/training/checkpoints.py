@@ -8,7 +8,7 @@ import yaml
 
 from mindspeed_llm.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _KEY = "mindspeed_llm"

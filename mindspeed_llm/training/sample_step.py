@@ -18,6 +18,7 @@ from mindspeed_llm import device
 from mindspeed_llm.data.samples import Rows
 from mindspeed_llm.layers.attention import PackedLengths
 from mindspeed_llm.layers.packed_lengths import set_actual_seq_len_list
+from mindspeed_llm.layers.rotary import dynamic_rope_of
 from mindspeed_llm.models.adapted import AdaptedGPTModel
 from mindspeed_llm.patches.head import fuses_loss
 from mindspeed_llm.training.step import ForwardStep
@@ -84,6 +85,9 @@ class SampleStep(ForwardStep):
         multiple = stage.tp_group.size() if self._config.sequence_parallel else 1
         batch = Batch.of(sides, multiple, end_to_end=self._end_to_end)
         set_actual_seq_len_list(batch.lengths and list(itertools.accumulate(batch.lengths.sizes)))
+        if rope := dynamic_rope_of(stage):
+            lengths = torch.tensor([len(ids) for ids, _ in sides] or [1]).to(batch.owners.device)
+            rope.follow(batch.positions, lengths[batch.owners])
         return batch
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from mindspeed_llm import device
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.layers.rotary import dynamic_rope_of
 from mindspeed_llm.patches.head import fuses_loss
 
 _FIELDS = ("tokens", "labels", "loss_mask", "position_ids")
@@ -33,11 +34,19 @@ class ForwardStep:
 
     def __call__(self, samples: Iterator[dict[str, Tensor]] | None, model: Any) -> tuple[Tensor, Any]:
         stage = unwrap_model(model)
-        if not (stage.pre_process or stage.post_process or self._separates_documents):
+        rope = dynamic_rope_of(stage)
+        if not (stage.pre_process or stage.post_process or self._separates_documents or rope):
             return model(None, None, None), None
         tokens, labels, counted, positions = self._next_batch(samples, stage)
         mask = _document_mask(tokens, get_tokenizer().eod) if self._separates_documents else None
         weights = counted.float()
+        if rope is not None:
+            inputs = (
+                counted.sum(1, keepdim=True)
+                if self._config.variable_seq_lengths
+                else counted.new_full((1, 1), tokens.size(1))
+            )
+            rope.follow(torch.arange(tokens.size(1), device=tokens.device)[None], inputs + 1)
         head = self._summed_loss if fuses_loss(stage) else None
         output = model(tokens, positions, mask, labels=labels, loss_mask=weights, output_processor=head)
         return output, functools.partial(self._report, weights, stage.training)

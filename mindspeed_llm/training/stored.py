@@ -4,6 +4,7 @@ import collections
 import io
 import pickle
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch import Tensor
 from mindspeed_llm.digests import sampled_digest
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.placement import Region
-from mindspeed_llm.models.gpt import FUSED_NORMS
+from mindspeed_llm.models.shards import FUSED_NORMS
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
+_EXPERT = re.compile(r"local_experts\.(\d+)")
 
 
 class _Fields:
@@ -46,6 +48,7 @@ class StoredWeights:
                 "--ckpt-format torch_dist."
             )
         self._chunks: dict[str, list[tuple[torch.Size, Any]]] = collections.defaultdict(list)
+        self._indexed: dict[str, dict[tuple[int, ...], list[tuple[torch.Size, Any]]]] = {}
         try:
             metadata = _MetadataReader(io.BytesIO((path / ".metadata").read_bytes())).load()
             self._shapes = {
@@ -66,37 +69,47 @@ class StoredWeights:
     def describe(self, name: str) -> str:
         return name
 
-    def read(self, name: str, region: Region) -> Tensor:
-        return region.of(self.whole(name))
+    def pieces(self, name: str, region: Region) -> Iterator[Tensor]:
+        yield region.of(self.whole(name))
+
+    def close(self) -> None:
+        pass
 
     def whole(self, name: str) -> Tensor:
         if (found := self._locate(name)) is None:
             raise UserError(f"{self.label} has no {name}. Go back to an earlier one.")
-        key, layer = found
+        key, index = found
         result, filled = None, 0
-        for offset, place in self._chunks[key]:
-            if layer is not None and offset[0] != layer:
-                continue
-            chunk = self._load(place)
+        for offset, place in self._chunks_by_index(key, len(index)).get(index, []):
+            chunk = self._load(place)[(0,) * len(index)]
             if result is None:
-                result = chunk.new_empty(self._shapes[key] if layer is None else (1, *self._shapes[key][1:]))
-            starts = offset if layer is None else (0, *offset[1:])
-            result[tuple(slice(start, start + size) for start, size in zip(starts, chunk.shape, strict=True))] = chunk
+                result = chunk.new_empty(self._shapes[key][len(index) :])
+            spans = zip(offset[len(index) :], chunk.shape, strict=True)
+            result[tuple(slice(start, start + size) for start, size in spans)] = chunk
             filled += chunk.numel()
         if result is None or filled != result.numel():
             raise self._damaged(".metadata")
-        return result if layer is None else result[0]
+        return result
 
-    def _locate(self, name: str) -> tuple[str, int | None] | None:
-        """A key, and the layer's index in it where all layers are stacked."""
+    def _chunks_by_index(self, key: str, depth: int) -> dict[tuple[int, ...], list[tuple[torch.Size, Any]]]:
+        if key not in self._indexed:
+            self._indexed[key] = collections.defaultdict(list)
+            for offset, place in self._chunks[key]:
+                self._indexed[key][tuple(offset[:depth])].append((offset, place))
+        return self._indexed[key]
+
+    def _locate(self, name: str) -> tuple[str, tuple[int, ...]] | None:
+        """A key, and the tensor's index in it where it stacks all layers, or all experts, or both."""
+        index = tuple(map(int, _EXPERT.findall(name)))
+        name = _EXPERT.sub("experts", name)
         spellings = [name, *(name.replace(separate, fused) for fused, separate in FUSED_NORMS.items())]
         if name == "output_layer.weight":  # A tied head is stored once.
             spellings.append("embedding.word_embeddings.weight")
         for spelling in spellings:
             if spelling in self._shapes:
-                return spelling, None
+                return spelling, index
             if (match := _LAYER.fullmatch(spelling)) and (key := f"decoder.layers.{match[2]}") in self._shapes:
-                return key, int(match[1])
+                return key, (int(match[1]), *index)
         return None
 
     def _load(self, place: Any) -> Tensor:

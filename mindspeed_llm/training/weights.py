@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_llm import device
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.layers import nf4
 from mindspeed_llm.layers.linear_no_tp import LinearNoTP
-from mindspeed_llm.layers.placement import Placement, Region
+from mindspeed_llm.layers.placement import Region
 from mindspeed_llm.models.adapted import AdaptedGPTModel, layer_linears
-from mindspeed_llm.models.gpt import global_name
-from mindspeed_llm.peft.quantized import QuantizedShard
+from mindspeed_llm.models.shards import EXPERTS, Shard, shards_of, stored_tensors
+from mindspeed_llm.peft.quantized import QuantizedExperts, QuantizedShard
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
 from mindspeed_llm.training.checkpoints import Checkpoint
 from mindspeed_llm.training.stored import StoredWeights
@@ -68,15 +69,22 @@ def fresh_factor(seed: int, name: str, shape: tuple[int, ...]) -> Tensor:
 
 
 def read_finite(source: Source, name: str, dtype: torch.dtype, where: torch.device, region: Region) -> Tensor:
+    return torch.cat(list(_finite_pieces(source, name, dtype, where, region)))
+
+
+def _finite_pieces(
+    source: Source, name: str, dtype: torch.dtype, where: torch.device, region: Region
+) -> Iterator[Tensor]:
     if not source.has(name):
         raise UserError(f"{source.label} has no weights for {name}. Leave out the flag that adds it.")
-    values = source.read(name, region).to(where, dtype)
-    if not values.isfinite().all():
-        raise UserError(
-            f"{source.label}: {source.describe(name)} holds NaN or infinity as {dtype}. "
-            "Fetch the model again, or use --bf16 in place of --fp16."
-        )
-    return values
+    for piece in source.pieces(name, region):
+        values = piece.to(where, dtype)
+        if not values.isfinite().all():
+            raise UserError(
+                f"{source.label}: {source.describe(name)} holds NaN or infinity as {dtype}. "
+                "Fetch the model again, or use --bf16 in place of --fp16."
+            )
+        yield values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,42 +108,62 @@ class Weights:
             if self.initial is not None:
                 self._fill(stage, self.initial)
             if self.reference is not None:
-                stage.reference_weights = {
-                    name: _shard(stage, name, parameter, self.reference) for name, parameter in stage.named_parameters()
-                }
+                stage.reference_weights = _copy_of(stage, self.reference)
             if self.adapter is not None and self.factors is not None:
                 for name, factor in AdaptedGPTModel.adopt(stage, self.adapter).factors().items():
-                    placement, region = _place(stage, factor)
-                    factor.copy_(region.of(self.factors(global_name(stage, name), placement.shape)))
+                    for shard in shards_of(stage, name, factor):
+                        shard.values.copy_(shard.region.of(self.factors(shard.name, shard.placement.shape)))
+        for source in filter(None, (self.initial, self.reference)):
+            source.close()
         return stages
 
     def _fill(self, stage: Any, source: Source) -> None:
         quantization = self.adapter and self.adapter.quantization
         quantized = {f"{name}.weight": linear for name, linear, _ in layer_linears(stage)} if quantization else {}
-        for name, parameter in list(stage.named_parameters()):
+        for name, tensor in stored_tensors(stage).items():
+            shards = list(shards_of(stage, name, tensor))
             if quantization and name in quantized:
-                _quantize(stage, name, quantized[name], source, quantization)
+                _quantize(quantized[name], shards, source, quantization)
             else:
-                parameter.copy_(_shard(stage, name, parameter, source))
+                _read_into(shards, source)
 
 
-def _place(stage: Any, parameter: Tensor) -> tuple[Placement, Region]:
-    placement = Placement.of(parameter, stage.tp_group.size())
-    return placement, placement.region(stage.tp_group.rank(), stage.tp_group.size())
+def _read_into(shards: list[Shard], source: Source) -> None:
+    for shard in shards:
+        if shard.name.startswith(_STARTS_FRESH) and not source.has(shard.name):
+            continue
+        rest = shard.values
+        for piece in _finite_pieces(source, shard.name, rest.dtype, rest.device, shard.region):
+            if piece.shape[1:] != rest.shape[1:] or len(piece) > len(rest):
+                raise UserError(
+                    f"{source.label}: {source.describe(shard.name)} does not fit the model that the flags describe."
+                )
+            rest[: len(piece)], rest = piece, rest[len(piece) :]
 
 
-def _shard(stage: Any, local_name: str, parameter: Tensor, source: Source) -> Tensor:
-    name = global_name(stage, local_name)
-    if name.startswith(_STARTS_FRESH) and not source.has(name):
-        return parameter.clone()
-    return read_finite(source, name, parameter.dtype, parameter.device, _place(stage, parameter)[1])
+def _copy_of(stage: Any, source: Source) -> dict[str, Tensor]:
+    """On the device and in the types that the stage will have, once Megatron has moved and cast it."""
+    copies = {}
+    for name, tensor in stored_tensors(stage).items():
+        dtype = stage.config.params_dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
+        copies[name] = tensor.detach().to(device.current().torch_device(), dtype, copy=True)
+        vars(copies[name]).update(vars(tensor))  # The marks of its placement.
+        _read_into(list(shards_of(stage, name, copies[name])), source)
+    return copies
 
 
-def _quantize(stage: Any, local_name: str, linear: Any, source: Source, quantization: Quantization) -> None:
-    dtype, where = getattr(torch, quantization.dtype), linear.weight.device
-    read = functools.partial(read_finite, source, global_name(stage, local_name), dtype, where)
-    placement, region = _place(stage, linear.weight)
+def _quantize(linear: Any, shards: list[Shard], source: Source, quantization: Quantization) -> None:
+    def reader(shard: Shard) -> Callable[[Region], Tensor]:
+        return functools.partial(
+            read_finite, source, shard.name, getattr(torch, quantization.dtype), shard.values.device
+        )
+
+    def quantized(shard: Shard, settings: Quantization) -> QuantizedShard:
+        return QuantizedShard(reader(shard), shard.placement, shard.group.rank(), shard.group.size(), settings)
+
     if isinstance(linear, LinearNoTP):
-        linear.weight = nf4.quantize(read(region), double=quantization.double)
+        linear.weight = nf4.quantize(reader(shards[0])(shards[0].region), double=quantization.double)
+    elif EXPERTS in shards[0].name:
+        linear.quantized = QuantizedExperts([quantized(shard, quantization.for_experts()) for shard in shards])
     else:
-        linear.quantized = QuantizedShard(read, placement, stage.tp_group.rank(), stage.tp_group.size(), quantization)
+        linear.quantized = quantized(shards[0], quantization)

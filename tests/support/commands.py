@@ -15,11 +15,26 @@ from tests.support.forking import fork_ranks
 
 TP2 = ("--tensor-model-parallel-size", 2)
 PP2 = ("--pipeline-model-parallel-size", 2)
+EP2 = ("--expert-model-parallel-size", 2)
 SP = ("--sequence-parallel",)
 VIRTUAL = ("--num-layers-per-virtual-pipeline-stage", 1)
 SHARDED = ("--use-distributed-optimizer",)
 RECOMPUTE = ("--recompute-granularity", "full", "--recompute-method", "uniform", "--recompute-num-layers", 1)
 SHORT_RUN = ("--seq-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8, "--lr", 1e-3, "--split", "80,20,0")
+# A step is the gradient times a rate so large that the weights' own rounding does not matter.
+SGD_RATE = 1024
+PLAIN_SGD = (
+    "--optimizer",
+    "sgd",
+    "--lr",
+    SGD_RATE,
+    "--lr-decay-style",
+    "constant",
+    "--weight-decay",
+    0,
+    "--clip-grad",
+    1e9,
+)
 ROPE = ("--position-embedding-type", "rope", "--normalization", "RMSNorm", "--swiglu", "--disable-bias-linear")
 MLA = ("--multi-latent-attention", "--q-lora-rank", 16, "--kv-lora-rank", 8, "--qk-head-dim", 8, "--v-head-dim", 6)
 EXPERTS = ("--num-experts", 4, "--moe-token-dispatcher-type", "alltoall", "--moe-aux-loss-coeff", 0)
@@ -27,6 +42,10 @@ SCRATCH_MODEL = (
     *("--num-layers", 2, "--hidden-size", 32, "--num-attention-heads", 4, "--ffn-hidden-size", 48),
     *("--hidden-dropout", 0, "--attention-dropout", 0),
 )
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @dataclass

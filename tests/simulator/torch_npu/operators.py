@@ -15,6 +15,7 @@ SCHEMAS = {line.partition("(")[0]: line for line in (Path(__file__).parent / "sc
 OPERATORS = {}
 
 _library = torch.library.Library("npu", "DEF")
+_NOT_FLOATS = ("atten_mask", "group_list", "indices", "sorted_indices")
 _UNLIMITED = 2147483647
 _ATTENTION_UNUSED = ("pse", "padding_mask", "prefix", "sink", "dropout_mask", "softmax_in")
 
@@ -31,10 +32,11 @@ def _operator(reference):
         calls[name] += 1
         given = {each.name: each.default_value for each in declared}
         given |= dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-        tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
+        unwrapped = {key: value[0] if key in ("x", "weight") else value for key, value in given.items()}
+        tensors = {key: value for key, value in unwrapped.items() if isinstance(value, torch.Tensor)}
         assert all(tensor.is_npu for tensor in tensors.values()), f"{name} got a tensor that is on the host"
         assert all(tensor.numel() for tensor in tensors.values()), f"{name} got an empty tensor"
-        floats = [tensor.dtype for key, tensor in tensors.items() if key != "atten_mask"]
+        floats = [tensor.dtype for key, tensor in tensors.items() if key not in _NOT_FLOATS]
         assert set(floats) <= {torch.float16, torch.bfloat16, torch.float32}
         wanted = inspect.signature(reference).parameters
         return reference(**{key: value for key, value in given.items() if key in wanted or "others" in wanted})
@@ -75,6 +77,39 @@ def npu_rotary_mul(input, r1, r2, rotary_mode, rotate):
         pairs = input.unflatten(-1, (-1, 2))
         turned = torch.cat([-pairs[..., 1:], pairs[..., :1]], -1).flatten(-2)
     return (input.float() * r1 + turned.float() * r2).to(input.dtype)
+
+
+@_operator
+@torch.no_grad()
+def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type, **others):
+    assert not any(value for value in others.values())
+    (x,), (weight,) = x, weight
+    assert x.dtype == weight.dtype and split_item == 3 and group_list_type == 0
+    assert group_list.dtype == torch.int64 and 1 < len(group_list) <= 1024
+    sizes = [stop - start for start, stop in itertools.pairwise([0, *group_list.tolist()])]
+    if group_type == 0:
+        assert x.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous())
+        return [torch.cat([rows @ matrix for rows, matrix in zip(x.split(sizes), weight, strict=True)])]
+    assert group_type == 2 and x.t().is_contiguous() and weight.is_contiguous()
+    # The documentation does not say what a group without rows gets.
+    pairs = zip(x.split(sizes, 1), weight.split(sizes), strict=True)
+    return [torch.stack([a @ b if len(b) else x.new_full((len(a), b.size(1)), math.nan) for a, b in pairs])]
+
+
+@_operator
+def npu_moe_token_permute(tokens, indices, num_out_tokens, padded_mode):
+    assert tokens.dtype == torch.bfloat16 and tokens.dim() == 2 and indices.dtype == torch.int64
+    assert len(indices) == len(tokens) and indices.size(1) <= 512 and not (num_out_tokens or padded_mode)
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // indices.size(1)], order.argsort().int()
+
+
+@_operator
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode):
+    assert permuted_tokens.dtype == torch.bfloat16 and sorted_indices.dtype == torch.int32 and not padded_mode
+    assert sorted_indices.shape == (len(permuted_tokens),)
+    rows = permuted_tokens[sorted_indices.long()]
+    return rows if probs is None else (rows.unflatten(0, probs.shape).float() * probs[..., None]).sum(1).to(rows.dtype)
 
 
 def _hidden(queries, keys, mask, options):

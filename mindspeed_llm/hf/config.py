@@ -1,0 +1,106 @@
+"""A Hugging Face config, filled in; and the one that describes an architecture of Megatron's."""
+
+import contextlib
+import json
+from fnmatch import fnmatchcase
+from typing import Any
+
+import transformers
+
+from mindspeed_llm.models.families import all_families
+from mindspeed_llm.models.family import Family, differences
+from mindspeed_llm.models.parameters import Settings, expert_layers
+from mindspeed_llm.models.rope import with_yarn_defaults
+from mindspeed_llm.models.rules import layer_pattern, windowed_layers
+
+# Arguments that take effect only through another. Where that one is on, the family's tables cover them.
+_DEPENDENT = (
+    "mup_* yarn_* beta_* rope_type rope_scaling_factor attention_latent_norm_epsilon *max_position_embeddings "
+    "kv_channels num_query_groups"
+)
+
+
+class Inexpressible(Exception):
+    def __init__(self, argument: str, model_type: str) -> None:
+        self.argument, self.model_type = argument, model_type
+
+
+def filled_config(stored: Settings) -> dict[str, Any]:
+    """Through transformers, which fills in what old files leave out, and knows each field's other names."""
+    # A copy, with the floats that JSON lacks decoded as transformers encodes them.
+    fields = json.loads(
+        json.dumps(stored), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
+    config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(fields)
+    return config.to_dict() | {alias: getattr(config, alias, None) for alias in config.attribute_map}
+
+
+def implied(architecture: Settings) -> dict[str, Any]:
+    """With the values that Megatron derives from others written out, and patterns spelt as the families spell them."""
+    a = with_yarn_defaults(architecture)
+    if a["multi_latent_attention"]:
+        a["attention_latent_norm_epsilon"] = a["attention_latent_norm_epsilon"] or a["layernorm_epsilon"]
+    elif not a["group_query_attention"]:
+        a |= {"group_query_attention": True, "num_query_groups": a["num_attention_heads"]}
+    if a["add_bias_linear"]:
+        a |= {"add_qkv_bias": True, "attention_output_bias": True}
+    if a["num_experts"]:
+        a["moe_layer_freq"] = layer_pattern(expert_layers(a), for_all=1)
+    if a["window_size"]:
+        a["window_attn_skip_freq"] = layer_pattern(windowed_layers(a), for_all=None)
+    return a
+
+
+def describe(a: Settings, defaults: Settings, own: dict[str, Any] | None) -> tuple[Family, dict[str, Any]]:
+    """A config that computes the same function: the model's `own` itself where that still holds.
+
+    Args:
+        defaults: The value of each argument when its flag is left out.
+    """
+    candidates = [_updated(own, a)] if own else _from_scratch(a)
+    faults = []
+    for family, config in candidates:
+        if not (names := _unmatched(family, config, a, defaults)):
+            return family, config
+        faults.append((names, family.model_type))
+    names, model_type = min(faults, key=lambda fault: len(fault[0]), default=(["hidden_size"], "llama"))
+    raise Inexpressible(min(names), model_type)
+
+
+def _updated(own: dict[str, Any], a: Settings) -> tuple[Family, dict[str, Any]]:
+    family, filled, config = all_families()[own["model_type"]], filled_config(own), own
+    for rule in family.rules:
+        if differences(rule.derive(filled), a):
+            config = _tidied(config | rule.describe(a))
+    return family, config
+
+
+def _from_scratch(a: Settings) -> list[tuple[Family, dict[str, Any]]]:
+    candidates = []
+    for family in sorted(all_families().values(), key=lambda family: family.model_type != "llama"):
+        # Most families cannot even state a given architecture, and transformers raises errors of many kinds.
+        with contextlib.suppress(Exception):
+            config = _tidied(family.config(a))
+            family.architecture(filled_config(config))
+            candidates.append((family, config))
+    return candidates
+
+
+def _tidied(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if value is not None or not name.startswith("rope_")}
+
+
+def _unmatched(family: Family, config: Settings, a: Settings, defaults: Settings) -> list[str]:
+    covered = family.architecture(filled_config(config))
+    dependent = [*_DEPENDENT.split(), *([] if a["num_experts"] else ["moe_*"])]
+    others = [name for name in a.keys() - covered.keys() if not any(fnmatchcase(name, each) for each in dependent)]
+    return differences(covered | {name: defaults.get(name) for name in others}, a)
+
+
+def with_context_length(family: Family, config: dict[str, Any], length: int) -> dict[str, Any]:
+    """Unless the model's rope scaling depends on that field."""
+    if "max_position_embeddings" not in family.default_fields:
+        return config
+    longer = config | {"max_position_embeddings": length}
+    is_same = family.architecture(filled_config(longer)) == family.architecture(filled_config(config))
+    return longer if is_same else config

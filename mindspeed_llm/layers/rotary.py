@@ -1,0 +1,38 @@
+"""The rope scalings that Megatron's flags cannot express."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from torch import Tensor
+
+
+def scale_rope(rotary: Any, base: float, parameters: Mapping[str, Any]) -> None:
+    """Change a built, unscaled `RotaryEmbedding`."""
+    options = {name: value for name, value in parameters.items() if name != "rope_type"}
+    if parameters["rope_type"] == "llama3":
+        rotary.inv_freq = rotary._apply_scaling(rotary.inv_freq, **options)
+    else:
+        rotary.__class__ = DynamicRotaryEmbedding
+        rotary.base, rotary.factor, rotary.limit = base, options["factor"], options["max_position_embeddings"]
+
+
+class DynamicRotaryEmbedding(RotaryEmbedding):
+    """Dynamic NTK scaling: the base grows with a sequence's own length, whatever shares its batch."""
+
+    def follow(self, positions: Tensor, lengths: Tensor) -> None:
+        """Call before each forward pass, with each [row, token]'s position and the length of its sequence."""
+        width = 2 * len(self.inv_freq)
+        stretch = self.factor * lengths.float().clamp(min=self.limit) / self.limit - (self.factor - 1)
+        exponents = torch.arange(0, width, 2, device=positions.device).float() / width
+        frequencies = 1 / (self.base * stretch[..., None] ** (width / (width - 2))) ** exponents
+        self._angles = (positions[..., None] * frequencies).repeat(1, 1, 2).transpose(0, 1).unsqueeze(2)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._angles
+
+
+def dynamic_rope_of(stage: Any) -> DynamicRotaryEmbedding | None:
+    rotary = getattr(stage, "rotary_pos_emb", None)
+    return rotary if isinstance(rotary, DynamicRotaryEmbedding) else None

@@ -1,0 +1,67 @@
+"""Choosing each token's experts as the model families do, and sorting the tokens through the device's kernels."""
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch import Tensor
+
+from mindspeed_llm import device
+from mindspeed_llm.config import Traits
+
+
+class Router(TopKRouter):
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self._traits = Traits.of(config)
+        if self.expert_bias is not None:
+            self.expert_bias.keep_in_fp32 = True  # Or Megatron would take it through 16 bits and back.
+        if self._traits.router_group_scorers is not None:
+            # Megatron's one way to have the experts chosen by someone else.
+            self.router_replay = SimpleNamespace(get_replay_topk=self._choose_by_groups)
+
+    def _choose_by_groups(self, scores: Tensor, count: int, groups: int, kept: int, default: Callable) -> Any:
+        grouped = scores.unflatten(1, (groups, -1))
+        best = grouped.topk(self._traits.router_group_scorers or 1).values.sum(-1).topk(kept).indices
+        is_dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
+        return grouped.masked_fill(is_dropped[..., None], -math.inf).flatten(1).topk(count)
+
+    def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        probs, chosen = super().routing(logits, *args, **kwargs)
+        if (normalizes := self._traits.router_normalizes) is None:
+            return probs, chosen
+        if normalizes:
+            factor = (self.config.moe_router_topk_scaling_factor or 1) / (probs.sum(1, keepdim=True) + 1e-20)
+        else:  # Undoes what Megatron does to sigmoid scores.
+            factor = (logits.view(chosen.shape).float().sigmoid() * chosen).sum(1, keepdim=True)
+        return (probs * factor).to(probs.dtype), chosen
+
+
+class _SortingDispatcher(MoEAlltoAllTokenDispatcher):
+    """For when every token has the same number of experts."""
+
+    def dispatch_preprocess(self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        self.hidden_shape, self.probs = hidden_states.shape, probs
+        self.tokens_per_expert = self._maybe_dtoh_and_synchronize("before_permutation_1", self.preprocess(routing_map))
+        experts = routing_map.to(probs.dtype).topk(self.config.moe_router_topk).indices
+        rows, self._places = device.current().permute(hidden_states.flatten(0, -2), experts)
+        weights = probs.gather(1, experts).flatten()
+        return rows, torch.empty_like(weights).scatter(0, self._places.flatten().long(), weights)
+
+    def combine_postprocess(self, rows: Tensor) -> Tensor:
+        self.probs = None  # type: ignore[assignment]
+        return device.current().unpermute(rows, self._places).view(self.hidden_shape)
+
+
+class SortingMoELayer(MoELayer):
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        is_ragged = config.moe_expert_capacity_factor is not None or config.moe_router_padding_for_quantization
+        is_plain = not (is_ragged or config.moe_shared_expert_overlap or config.moe_ep_invariant_combine)
+        if is_plain and type(self.token_dispatcher) is MoEAlltoAllTokenDispatcher:
+            self.token_dispatcher.__class__ = _SortingDispatcher

@@ -1,0 +1,116 @@
+"""DeepSeek-V2, and V3 with its relatives such as R1."""
+
+from typing import Any
+
+from mindspeed_llm.models.families.llama import like_llama
+from mindspeed_llm.models.family import Family, Rule, UnsupportedField
+from mindspeed_llm.models.parameters import EXPERT, Settings, expert_layers
+from mindspeed_llm.models.rope import LATENT_ROPE
+from mindspeed_llm.models.rules import layer_pattern, mlp_modules
+
+
+def _derive_layers(config: Settings) -> dict[str, Any]:
+    if config["num_key_value_heads"] != config["num_attention_heads"]:
+        raise UnsupportedField("num_key_value_heads", config["num_key_value_heads"], "num_attention_heads")
+    chosen = [layer >= config["first_k_dense_replace"] for layer in range(config["num_hidden_layers"])]
+    return {
+        "moe_layer_freq": layer_pattern(chosen, for_all=1),
+        "moe_shared_expert_intermediate_size": config["moe_intermediate_size"] * config["n_shared_experts"] or None,
+    }
+
+
+def _describe_layers(a: Settings) -> dict[str, Any]:
+    return {
+        "num_key_value_heads": a["num_attention_heads"],
+        "first_k_dense_replace": expert_layers(a).count(False),
+        "n_shared_experts": (a["moe_shared_expert_intermediate_size"] or 0) // (a["moe_ffn_hidden_size"] or 1),
+    }
+
+
+def _groups(config: Settings, scorers: int | None) -> dict[str, Any]:
+    """Megatron scores a group by as many experts as it has to supply, which is not always the model's number."""
+    groups, kept = config["n_group"], config["topk_group"]
+    if scorers is None or groups == kept:
+        return dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk", "router_group_scorers"))
+    scorers = None if scorers == config["num_experts_per_tok"] // kept else scorers
+    return {"moe_router_num_groups": groups, "moe_router_group_topk": kept, "router_group_scorers": scorers}
+
+
+def _describe_groups(a: Settings) -> dict[str, Any]:
+    return {"n_group": a["moe_router_num_groups"] or 1, "topk_group": a["moe_router_group_topk"] or 1}
+
+
+def _derive_v3_routing(config: Settings) -> dict[str, Any]:
+    normalizes = bool(config["norm_topk_prob"])
+    is_megatrons = normalizes == (config["num_experts_per_tok"] > 1)
+    return _groups(config, 2) | {"router_normalizes": None if is_megatrons else normalizes}
+
+
+def _describe_v3_routing(a: Settings) -> dict[str, Any]:
+    normalizes = a["moe_router_topk"] > 1 if a["router_normalizes"] is None else a["router_normalizes"]
+    return _describe_groups(a) | {"norm_topk_prob": normalizes}
+
+
+def _deepseek(version: int, routing: Rule, constants: dict[str, Any], required: dict[str, Any]) -> Family:
+    return like_llama(
+        f"deepseek_v{version}",
+        f"DeepseekV{version}ForCausalLM",
+        fields={
+            "num_key_value_heads": None,
+            "q_lora_rank": "q_lora_rank",
+            "kv_lora_rank": "kv_lora_rank",
+            "qk_nope_head_dim": "qk_head_dim",
+            "qk_rope_head_dim": "qk_pos_emb_head_dim",
+            "v_head_dim": "v_head_dim",
+            "n_routed_experts": "num_experts",
+            "num_experts_per_tok": "moe_router_topk",
+            "moe_intermediate_size": "moe_ffn_hidden_size",
+            "routed_scaling_factor": "moe_router_topk_scaling_factor",
+        },
+        constants={
+            "group_query_attention": False,
+            "multi_latent_attention": True,
+            "qk_layernorm": True,
+            "attention_latent_norm_epsilon": 1e-6,  # Whatever rms_norm_eps says.
+            **constants,
+        },
+        rules=(LATENT_ROPE, Rule(_derive_layers, _describe_layers), routing),
+        required={"attention_bias": (False,), "moe_layer_freq": (1,), **required},
+        defaults={"moe_router_dtype": "fp32", "moe_router_bias_update_rate": 0.0},
+        layer_modules={
+            "self_attention.linear_q_proj": "self_attn.q_proj",
+            "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
+            "self_attention.q_layernorm": "self_attn.q_a_layernorm",
+            "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
+            "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
+            "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
+            "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
+            "mlp.router": "mlp.gate",
+            "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
+            **mlp_modules("mlp.shared_experts", "mlp.shared_experts"),
+            **mlp_modules(EXPERT, "mlp.experts.{expert}"),
+        },
+        ignored_tensors=(r"model\.layers\.61\..*",) if version == 3 else (),  # Multi-token prediction.
+    )
+
+
+DEEPSEEK_V2 = _deepseek(
+    2,
+    Rule(
+        lambda config: _groups(config, None if config["topk_method"] == "greedy" else 1),
+        lambda a: _describe_groups(a) | ({"topk_method": "group_limited_greedy"} if a["moe_router_num_groups"] else {}),
+    ),
+    {"moe_router_score_function": "softmax", "moe_router_pre_softmax": True},
+    {
+        "scoring_func": ("softmax",),
+        "topk_method": ("greedy", "group_limited_greedy"),
+        "norm_topk_prob": (False, None),  # Transformers ignores it, and DeepSeek's own code does not.
+        "mlp_bias": (False,),
+    },
+)
+DEEPSEEK_V3 = _deepseek(
+    3,
+    Rule(_derive_v3_routing, _describe_v3_routing),
+    {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True},
+    {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "rope_interleave": (True,)},
+)

@@ -1,0 +1,76 @@
+"""The rules and tables that several families share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mindspeed_llm.models.family import Names, Rule, UnsupportedField
+from mindspeed_llm.models.parameters import Settings, head_sizes
+
+_WINDOWED, _FULL = "sliding_attention", "full_attention"
+
+TIED_HEAD = Rule(
+    lambda config: {"untie_embeddings_and_output_weights": not config["tie_word_embeddings"]},
+    lambda a: {"tie_word_embeddings": not a["untie_embeddings_and_output_weights"]},
+)
+HEAD_SIZE = Rule(
+    lambda config: {"kv_channels": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]},
+    lambda a: {"head_dim": head_sizes(a)[0]},
+)
+# For the families whose `attention_bias` covers the output projection too.
+ATTENTION_BIAS = Rule(
+    lambda config: dict.fromkeys(("add_qkv_bias", "attention_output_bias"), config["attention_bias"]),
+    lambda a: {"attention_bias": a["add_qkv_bias"]},
+)
+
+
+def mlp_modules(ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> Names:
+    gate, up, down = (f"{theirs}.{name}" for name in names)
+    return {f"{ours}.linear_fc1": (gate, up), f"{ours}.linear_fc2": down}
+
+
+def layer_pattern(chosen: Sequence[bool], *, for_all: Any) -> Any:
+    """Megatron's way to say which layers have something."""
+    return for_all if all(chosen) else [int(each) for each in chosen]
+
+
+def windowed_layers(a: Settings) -> list[bool]:
+    pattern = a["window_attn_skip_freq"]
+    if isinstance(pattern, list):
+        return [bool(a["window_size"] and each) for each in pattern]
+    return [bool(a["window_size"] and (pattern is None or (layer + 1) % pattern)) for layer in range(a["num_layers"])]
+
+
+def _derive_window(config: Settings, kinds: Sequence[str] | None) -> dict[str, Any]:
+    if odd := set(kinds or ()) - {_WINDOWED, _FULL}:
+        raise UnsupportedField("one of layer_types", min(odd), f"{_WINDOWED} or {_FULL}")
+    chosen = [kind == _WINDOWED for kind in kinds or [_WINDOWED]]
+    if config["sliding_window"] is None or not any(chosen):
+        return {"window_size": None, "window_attn_skip_freq": None}
+    if config["sliding_window"] < 1:
+        raise UnsupportedField("sliding_window", config["sliding_window"], "null or a number above 0")
+    # Transformers counts the query's own token, and Megatron does not.
+    return {
+        "window_size": [config["sliding_window"] - 1, 0],
+        "window_attn_skip_freq": layer_pattern(chosen, for_all=None),
+    }
+
+
+def _describe_window(a: Settings) -> dict[str, Any]:
+    return {"sliding_window": a["window_size"] and a["window_size"][0] + 1}
+
+
+def _describe_layer_windows(a: Settings) -> dict[str, Any]:
+    return _describe_window(a) | {"layer_types": [_WINDOWED if each else _FULL for each in windowed_layers(a)]}
+
+
+WINDOW = Rule(lambda config: _derive_window(config, None), _describe_window)
+LAYER_WINDOWS = Rule(lambda config: _derive_window(config, config.get("layer_types")), _describe_layer_windows)
+
+
+def softmax_routing(*, normalizes: bool, chosen: int) -> dict[str, Any]:
+    """A softmax over the chosen experts equals one over all that is normalised. Megatron refuses it for one expert."""
+    return {
+        "moe_router_score_function": "softmax",
+        "moe_router_pre_softmax": not normalizes or chosen == 1,
+        "router_normalizes": True if normalizes and chosen == 1 else None,
+    }
