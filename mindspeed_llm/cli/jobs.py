@@ -146,6 +146,8 @@ def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
             "accumulate_allreduce_grads_in_fp32": args.fp16,
         }
     )
+    if args.fast_path and not args.hidden_dropout:  # It would compile a kernel for one addition.
+        args.bias_dropout_fusion = False
     args.max_position_embeddings = args.max_position_embeddings or args.seq_length
     args.create_attention_mask_in_dataloader = False  # The forward step builds a mask when it needs one.
     fills_pipeline = layout.has_virtual_stages(arguments) or not trains

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import console
-from mindspeed_llm.device import blocked_attention, routing
+from mindspeed_llm.device import blocked_attention, loss_steps, routing
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.routing import Groups
 
@@ -30,6 +30,8 @@ class Device(ABC):
     timeout_minutes = 10
     fuses_plain_adam = True
     fuses_attention_dropout = False
+    # Its `loss_steps` work in place, and widen nothing, so the logits need not come in slices.
+    fuses_loss_steps = False
 
     def __init__(self) -> None:
         self._is_prepared = False
@@ -101,6 +103,11 @@ class Device(ABC):
         """A chain of elementwise steps, as one kernel where the device compiles."""
         return function
 
+    @property
+    def loss_steps(self) -> Any:
+        """A module with the functions of `device.loss_steps`."""
+        return loss_steps
+
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which matrices of `dtype` are multiplied fastest, with no loss of precision."""
         return dtype
@@ -160,8 +167,11 @@ class Device(ABC):
         if rule.changes_scores or rule.is_windowed(keys) or (rule.dropout and not self.fuses_attention_dropout):
             dtype = self.product_dtype(query.dtype)
             return blocked_attention.attend(query, key, value, rule, dtype, self.piece_bytes, self.set_rng_state)
-        query, key, value = equally_wide(query, key, value)
+        query, key, value = self._fit_for_flash(query, key, value)
         return self._flash_attention(query, key, value, rule)[..., :width]
+
+    def _fit_for_flash(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        return equally_wide(query, key, value)
 
     def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         queries, keys = query.size(2), key.size(2)
@@ -200,7 +210,7 @@ class Device(ABC):
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
         """Turn pairs of x's [sequence, batch, heads, width] features by [sequence, 1, 1, width] angles."""
-        return self.fused(_rotate)(x, cos, sin, interleaved)
+        return _rotate(x, cos, sin, interleaved)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The weight may be in fp32 where x is not."""

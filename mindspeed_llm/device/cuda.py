@@ -1,20 +1,17 @@
 """NVIDIA GPUs. Megatron is written for them, so torch is left alone."""
 
 import functools
-import inspect
+import importlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device, equally_wide
 from mindspeed_llm.device.routing import Groups
-
-_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 class Cuda(Device):
@@ -25,6 +22,7 @@ class Cuda(Device):
     data_workers = 2
     piece_bytes = 128 * 2**20
     fuses_attention_dropout = True
+    fuses_loss_steps = True
 
     def is_available(self) -> bool:
         # Counting does not start the driver, which reads the variable set in `prepare` only once.
@@ -38,10 +36,10 @@ class Cuda(Device):
 
     def kernels(self) -> dict[str, str]:
         return super().kernels() | {
-            "packed attention": "torch's varlen_attn in 16 bits" if _has_flash() else "the same, sample by sample",
+            "packed attention": "torch's flash kernel in 16 bits" if _has_flash() else "the same, sample by sample",
             "RMSNorm": "torch's fused rms_norm",
-            "SwiGLU": "Megatron's fused kernel",
-            **dict.fromkeys(("rotary", "head and loss"), "torch.compile"),
+            **dict.fromkeys(("SwiGLU", "rotary", "head and loss"), "our Triton kernels"),
+            "weight gradient": "torch.addmm into fp32",
             "expert products": "torch._grouped_mm in bf16" if _has_grouped_products() else "expert by expert",
             "fp8 product": "torch._scaled_mm" if _has_fp8_products() else "widened to fp32",
         }
@@ -63,6 +61,16 @@ class Cuda(Device):
     def fused[Function: Callable[..., Any]](self, function: Function) -> Function:
         return _compiled(function)
 
+    @property
+    def loss_steps(self) -> Any:
+        return _triton_kernels()
+
+    def add_matmul(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        if total.dtype == torch.float32 and a.dtype == b.dtype != torch.float32 and a.numel() and _has_flash():
+            torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        else:
+            super().add_matmul(total, a, b)
+
     def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
         if self._within_limits("torch._scaled_mm", None if _has_fp8_products() else "a GPU below capability 8.9"):
             return self._aligned_scaled_matmul(a, a_scale, b, b_scale, dtype)
@@ -81,18 +89,17 @@ class Cuda(Device):
         return None
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        batch, _, length, _ = query.shape
-        is_banded = rule.is_windowed(length) and length == key.size(2) and rule.visible is None
-        if not (is_banded and _suits_varlen(query, value, rule)):
+        if not (rule.is_windowed(key.size(2)) and _suits_flash_operator(query, value, rule)):
             return super().attention(query, key, value, rule)
-        # Only the variable-length kernel has a window.
-        edges = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=query.device)
-        query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-        output = self.packed_attention(query, key, value, [length] * batch, edges, rule)
-        return output.unflatten(0, (batch, length)).transpose(1, 2)
+        inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        return _flash_operator(inputs, None, query.size(2), key.size(2), rule).transpose(1, 2)
+
+    def _fit_for_flash(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        return query, key, value  # cuDNN's kernel and the memory-efficient one take narrower values as they are.
 
     def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        if rule.needs_mask(query.size(2), key.size(2)) or not _suits_flash(query, value):
+        is_plain = key.size(3) == value.size(3) and not rule.needs_mask(query.size(2), key.size(2))
+        if not (is_plain and _suits_flash(query, value)):
             # The memory-efficient kernel takes these cases, but not grouped queries.
             key, value = _ungrouped(query, key, value)
         return super()._flash_attention(query, key, value, rule)
@@ -100,22 +107,32 @@ class Cuda(Device):
     def packed_attention(
         self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
     ) -> Tensor:
-        if not _suits_varlen(query, value, rule):
+        if not _suits_flash_operator(query, value, rule):
             return super().packed_attention(query, key, value, sizes, edges, rule)
-        options: dict[str, Any] = {"scale": rule.scale}
-        options["window_size"] = (-1 if rule.window is None else rule.window, 0 if rule.causal else -1)
-        if _VARLEN_TAKES_GROUPS:
-            options["enable_gqa"] = query.size(1) != key.size(1)
-        else:
-            key, value = _ungrouped(query, key, value)
-        longest, width = max(sizes), value.size(-1)
-        query, key, value = equally_wide(query, key, value)
-        return cast(Tensor, varlen_attn(query, key, value, edges, edges, longest, longest, **options))[..., :width]
+        return _flash_operator([query, key, value], edges, max(sizes), max(sizes), rule)
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+        return _triton_kernels().Rotary.apply(x, cos, sin, interleaved)
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
-        from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl  # One compiled kernel each way.
+        if not gate_and_up.numel():  # An expert without tokens.
+            return super().swiglu(gate_and_up)
+        return _triton_kernels().SwiGLU.apply(gate_and_up.contiguous())
 
-        return bias_swiglu_impl(gate_and_up, None)
+
+@functools.cache
+def _triton_kernels() -> Any:
+    return importlib.import_module("mindspeed_llm.device.cuda_kernels")  # Not every torch comes with Triton.
+
+
+def _flash_operator(inputs: list[Tensor], edges: Tensor | None, queries: int, keys: int, rule: AttentionRule) -> Tensor:
+    """Torch's public functions leave out its window, its dropout, or its packed sequences."""
+    query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in equally_wide(*inputs))
+    window = {} if rule.window is None else {"window_size_left": rule.window, "window_size_right": 0}
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, edges, edges, queries, keys, rule.dropout, rule.causal, False, scale=rule.scale, **window
+    )
+    return output[..., : inputs[2].size(-1)]
 
 
 @functools.cache
@@ -123,6 +140,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=True)  # Lengths change from batch to batch.
 
 
+@functools.cache
 def _has_flash() -> bool:
     return torch.cuda.get_device_capability() >= (8, 0)
 
@@ -136,10 +154,11 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
     return query.dtype != torch.float32 and width <= 256 and width % 8 == 0 and _has_flash()
 
 
-def _suits_varlen(query: Tensor, value: Tensor, rule: AttentionRule) -> bool:
-    return _suits_flash(query, value) and not (rule.dropout or rule.changes_scores)
+def _suits_flash_operator(query: Tensor, value: Tensor, rule: AttentionRule) -> bool:
+    return _suits_flash(query, value) and rule.visible is None and not rule.changes_scores
 
 
+@functools.cache
 def _has_grouped_products() -> bool:
     return torch.cuda.get_device_capability()[0] in (9, 10)  # Elsewhere torch loops, and waits for the sizes.
 

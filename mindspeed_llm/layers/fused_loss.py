@@ -3,6 +3,7 @@
 Tokens go through in chunks and the vocabulary in slices, so only one chunk's logits exist at a time.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -138,6 +139,10 @@ class _Pass:
         self.longest = math.ceil(len(hidden) / max(1, len(self.chunks)))
         piece_rows = max(1, self.kernels.piece_bytes // (4 * max(self.longest, weight.size(1))))
         self.parts = even_slices(head.real_rows, head.slices or math.ceil(head.real_rows / piece_rows))
+        if self.kernels.fuses_loss_steps and not head.slices:
+            # One product for nearly all, since an odd number of rows would make it several times slower.
+            edges = sorted({0, head.real_rows - head.real_rows % 16, head.real_rows})
+            self.parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
 
     def new_gradients(self, token_weights: Tensor, wanted: tuple[bool, ...], main_grad: Tensor | None) -> _Gradients:
         def zeros(like: Tensor | None, is_wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
@@ -157,15 +162,17 @@ class _Pass:
 
     def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: Tensor | None) -> Tensor:
         x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
-        tokens, exponentiate = len(x), self.kernels.fused(_exponentiate)
+        tokens, exponentiate = len(x), self.kernels.loss_steps.exponentiate
         # Allocated up front: small tensors that outlive large ones fragment a CPU's heap.
         peaks, sums = x.new_empty(2, len(self.parts), tokens, 1, dtype=torch.float32)
         target = x.new_zeros(tokens, dtype=torch.float32)
         for number, part in enumerate(self.parts):
             index, inside = _locate(columns, part)
-            products = self.kernels.matmul(x, self.weight[part].t())
             bias = None if self.bias is None else self.bias[part]
             piece = None if store is None else _piece_of(store, part, tokens)
+            products = self.kernels.matmul(
+                x, self.weight[part].t(), out=piece if self.kernels.fuses_loss_steps else None
+            )
             peaks[number], sums[number], picked = exponentiate(products, bias, index, piece, self.head.multiplier, cap)
             target = torch.where(inside, picked, target)
         # A rank that holds padding only has no parts, and gets -inf.
@@ -201,38 +208,13 @@ class _Pass:
         for number, part in enumerate(self.parts):
             index, inside = _locate(self.columns[chunk], part)
             piece = _piece_of(store, part, len(x)).to(self.dtype)
-            self.kernels.fused(_to_gradient)(piece, factors[number], index, inside, at_label)
+            self.kernels.loss_steps.to_gradient(piece, factors[number], index, inside, at_label)
             if grads.hidden is not None:
                 self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
             if grads.weight is not None:
                 self.kernels.add_matmul(grads.weight[part], piece.t(), x)
             if grads.bias is not None:
                 grads.bias[part] += piece.sum(0, dtype=torch.float32)
-
-
-def _exponentiate(
-    products: Tensor, bias: Tensor | None, index: Tensor, piece: Tensor | None, multiplier: float, cap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's peak, its sum of exponentials, and its logit at `index`. `piece` gets what backward needs."""
-    logits = products.float()
-    if bias is not None:
-        logits += bias
-    if multiplier != 1:
-        logits *= multiplier
-    if cap:
-        logits.div_(cap).tanh_().mul_(cap)
-    picked, peak = logits.gather(1, index).squeeze(1), logits.amax(1, keepdim=True)
-    slope = 1 - (logits / cap).square_() if cap and piece is not None else None
-    exponentials = logits.sub_(peak).exp_()
-    total = exponentials.sum(1, keepdim=True)
-    if piece is not None:
-        piece.copy_(exponentials if slope is None else exponentials.mul_(slope))
-    return peak, total, picked
-
-
-def _to_gradient(piece: Tensor, factor: Tensor, index: Tensor, inside: Tensor, at_label: Tensor) -> None:
-    piece.mul_(factor)
-    piece.scatter_(1, index, torch.where(inside[:, None], at_label[:, None].to(piece.dtype), piece.gather(1, index)))
 
 
 def _piece_of(store: Tensor, part: slice, tokens: int) -> Tensor:

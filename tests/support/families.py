@@ -145,7 +145,8 @@ def text_loss(model, batch):
 
 
 def answer_loss(model, records):
-    pairs = [tuning.ids_and_labels(record["messages"]) for record in records]
+    # A sample ends with its last trained token, and dynamic rope goes by the length.
+    pairs = [[each[:, :-1] for each in tuning.ids_and_labels(record["messages"])] for record in records]
     scores = torch.cat([logits(model, ids)[0] for ids, _ in pairs])
     return F.cross_entropy(scores, torch.cat([labels[0, 1:] for _, labels in pairs]))
 
