@@ -79,7 +79,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
         (("--load", "nowhere"), 1, "there is no checkpoint"),
         (TP2, 1, "Use --nproc 2"),
         (("--tensor-model-parallel-size", 4), 4, "does not divide the 2 query groups. Use one of [1, 2]"),
-        (("--pipeline-model-parallel-size", 3), 3, "does not divide the 4 layers"),
+        ((*PP2, "--num-virtual-stages-per-pipeline-rank", 3), 2, "4 layers cannot fill 6 stages"),
         ((*TP2, *SP, "--seq-length", 31), 2, "--seq-length"),
         (("--global-batch-size", 3), 2, "--global-batch-size 3"),
         ((*PP2, *VIRTUAL, "--global-batch-size", 3), 2, "virtual stages"),

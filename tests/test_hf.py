@@ -1,5 +1,6 @@
 """Reading Hugging Face folders: the sharding arithmetic, and what is refused."""
 
+import itertools
 import json
 import os
 import random
@@ -9,12 +10,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.model_flags import architecture_of
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf import loading
+from mindspeed_llm.hf import loading, tensor_files
+from mindspeed_llm.hf.config import describe, filled_config, implied
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.hf.sharding import row_runs
+from mindspeed_llm.hf.sharding import batched_runs, row_runs
 from mindspeed_llm.layers.parallel_linear import even_slices
-from mindspeed_llm.layers.placement import shard_ranges
+from mindspeed_llm.layers.placement import Placement, shard_ranges
+from mindspeed_llm.models.families import all_families
+from mindspeed_llm.models.family import differences
+from tests.support import families
 from tests.support.commands import PP2, TP2, assert_refused, evaluate
 
 
@@ -31,9 +38,10 @@ def test_runs_rebuild_each_ranks_shard(seed):
     for rank in range(ranks):
         expected = padded.view(stride, ranks, -1)[:, rank].flatten()
         shard = torch.zeros_like(expected)
-        for run in row_runs(
-            [len(source) for source in sources], groups, shard_ranges(len(padded), rank, ranks, stride)
-        ):
+        runs = row_runs([len(source) for source in sources], groups, shard_ranges(len(padded), rank, ranks, stride))
+        batches = list(batched_runs(runs, most_rows := generator.randint(1, 12)))
+        assert all(sum(run.stop - run.start for run in batch) <= most_rows for batch in batches)
+        for run in itertools.chain(*batches):
             shard[run.offset : run.offset + run.stop - run.start] = sources[run.source][run.start : run.stop]
         assert torch.equal(shard, expected)
 
@@ -48,7 +56,7 @@ def test_even_slices_cover_everything_once():
 
 def test_each_rank_reads_only_its_own_slices(llama, corpus, tmp_path):
     def count_reads():
-        real_open, log = loading.safe_open, tmp_path / os.environ["RANK"]
+        real_open, log = tensor_files.safe_open, tmp_path / os.environ["RANK"]
 
         class Counting:
             def __init__(self, *args):
@@ -60,16 +68,22 @@ def test_each_rank_reads_only_its_own_slices(llama, corpus, tmp_path):
             def __exit__(self, *error):
                 pass
 
+            def keys(self):
+                return self.file.keys()
+
             def get_slice(self, name):
-                self.stored = self.file.get_slice(name)
-                return self
+                return Slice(self.file.get_slice(name))
+
+        class Slice:
+            def __init__(self, stored):
+                self.stored, self.get_shape, self.get_dtype = stored, stored.get_shape, stored.get_dtype
 
             def __getitem__(self, index):
                 with log.open("a") as file:
                     print(self.stored[index].numel(), file=file)
                 return self.stored[index]
 
-        loading.safe_open = Counting
+        tensor_files.safe_open = Counting
 
     evaluate("--hf-model", llama, "--data-path", corpus, *TP2, *PP2, ranks=4, before=count_reads)
     total = sum(tensor.numel() for tensor in load_file(llama / "model.safetensors").values())
@@ -96,11 +110,12 @@ def edit_tensors(folder, edit):
 @pytest.mark.parametrize(
     ("changes", "says"),
     [
-        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"model_type": "falcon"}, "model_type is 'falcon'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_bias": True}, "mlp_bias"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn'"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "su", "factor": 2.0}}, "'su'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight is missing"),
@@ -133,3 +148,94 @@ def test_damaged_weights_are_refused(folder, corpus):
     assert_refused("evaluate", *flags, says="model.safetensors is damaged or cut short")
     path.unlink()
     assert_refused("evaluate", *flags, says="it has no model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("gpt2", "activation_function", "relu"),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "add_cross_attention", True),
+        ("bloom", "apply_residual_connection_post_layernorm", True),
+        ("gemma2", "hidden_activation", "gelu"),
+        ("gemma2", "use_bidirectional_attention", True),
+        ("granitemoehybrid", "layer_types", ["attention", "mamba", "attention"]),
+        ("granitemoehybrid", "num_local_experts", 4),
+        ("qwen3", "layer_types", ["chunked_attention"] * 3),
+        ("mixtral", "router_jitter_noise", 0.1),
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v3", "rope_interleave", False),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "attention_bias", True),
+    ],
+)
+def test_a_field_that_we_do_not_implement_is_named(family_model, tmp_path, name, field, value):
+    edit_config(shutil.copytree(family_model(name), tmp_path / "model"), **{field: value})
+    with pytest.raises(UserError, match=f"{field} is"):
+        HfModel(str(tmp_path / "model"))
+
+
+def test_every_family_has_a_tiny_model():
+    assert {name.partition("-")[0] for name in families.CONFIGS} == all_families().keys()
+
+
+@pytest.mark.parametrize("name", families.CONFIGS)
+def test_the_config_tables_read_both_ways(family_model, name):
+    model, defaults = HfModel(str(family_model(name))), architecture_of(Arguments([]))
+    architecture = implied(defaults | model.architecture)
+    assert not differences(model.family.architecture(filled_config(model.family.config(architecture))), architecture)
+    own = json.loads(model.config_files()["config.json"])
+    assert describe(architecture, defaults, own)[1] is own
+
+
+def all_weights(folder):
+    source = loading.HfWeights(HfModel(str(folder)))
+    return {
+        name: torch.cat(list(source.pieces(name, Placement(weight.parameter.shape(), None).region(0, 1))))
+        for name, weight in source.model.weights.items()
+    }
+
+
+@pytest.mark.parametrize("kind", ["whole", "sharded", "before-zip"])
+def test_an_old_gpt2_in_bin_files_reads_the_same(family_model, tmp_path, monkeypatch, kind):
+    expected = all_weights(family_model("gpt2"))
+    monkeypatch.setattr(loading, "_PIECE_ELEMENTS", 500)
+    shutil.copy(family_model("gpt2") / "config.json", tmp_path)
+    tensors = {name.removeprefix("transformer."): each for name, each in families.tensors(family_model("gpt2")).items()}
+    tensors |= {"h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8), "h.0.attn.masked_bias": torch.tensor(-1e4)}
+    tensors["lm_head.weight"] = tensors["wte.weight"]
+    files = {
+        name: f"part-{index % 2}.bin" if kind == "sharded" else "pytorch_model.bin"
+        for index, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        own = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(own, tmp_path / file, _use_new_zipfile_serialization=kind != "before-zip")
+    if kind == "sharded":
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    torch.testing.assert_close(all_weights(tmp_path), expected, rtol=0, atol=0)
+    tensor_files.PickledFile.forget()
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-999])
+    with pytest.raises(UserError, match=f"{file} is damaged"):
+        all_weights(tmp_path)
+
+
+def test_a_bin_file_runs_no_code(folder, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"model.norm.weight": MakesAFolder()}, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="holds more than tensors"):
+        all_weights(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_deepseeks_prediction_layer_is_passed_over(family_model, tmp_path):
+    folder = shutil.copytree(family_model("deepseek_v3"), tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.61.eh_proj.weight": torch.ones(2, 2)}))
+    assert all_weights(folder).keys() == all_weights(family_model("deepseek_v3")).keys()
+    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.2.mlp.experts.9.up_proj.weight"))
+    with pytest.raises(UserError, match=r"experts\.9\.up_proj\.weight is missing"):
+        all_weights(folder)

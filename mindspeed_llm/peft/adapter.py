@@ -41,7 +41,7 @@ class Adapter(torch.nn.Module):
         shape: tuple[int, int],
         axis: int | None,
         *,
-        shares_a: bool,
+        shares_a: bool = False,
         sequence_parallel: bool,
         dtype: torch.dtype,
         device: torch.device,

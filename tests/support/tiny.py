@@ -5,7 +5,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 251
 WORDS = 237  # With the three special tokens, the tokenizer is smaller than the model's vocabulary.
@@ -60,7 +60,7 @@ def save_jsonl(path, records):
 @torch.no_grad()
 def transformers_loss(folder, records, window):
     """The mean loss over each record's tokens, scored in consecutive windows; and how many tokens that is."""
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     total, count = 0.0, 0
     for text in records:

@@ -17,7 +17,7 @@ def _derive_hybrid(config: Settings) -> dict[str, Any]:
 
 def _describe_hybrid(a: Settings) -> dict[str, Any]:
     positions = {"position_embedding_type": "nope" if a["position_embedding_type"] == "none" else "rope"}
-    return ROPE.describe(a) | positions | {"layer_types": ["attention"] * a["num_layers"]}
+    return ROPE.describe(a) | positions | {"layer_types": ["attention"] * a["num_layers"], "mamba_n_heads": 1}
 
 
 _MULTIPLIERS = {

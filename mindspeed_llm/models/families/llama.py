@@ -42,6 +42,7 @@ _PLAIN = Family(
     constants={
         "group_query_attention": True,
         "normalization": "RMSNorm",
+        "layernorm_zero_centered_gamma": False,
         "swiglu": True,
         "add_bias_linear": False,
         "add_qkv_bias": False,

@@ -1,0 +1,78 @@
+"""The attention that flash kernels cannot compute, against all of the scores at once."""
+
+import math
+import random
+
+import pytest
+import torch
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.cpu import DEVICE as CPU
+from mindspeed_llm.layers.attention import alibi_slopes
+from tests.support.ranks import assert_close
+
+
+def plain_weights(query, key, rule):
+    scores = query @ key.repeat_interleave(query.size(1) // key.size(1), 1).mT * rule.scale
+    behind = torch.arange(key.size(2))[-query.size(2) :, None] - torch.arange(key.size(2))
+    if rule.softcap:
+        scores = (scores / rule.softcap).tanh() * rule.softcap
+    if rule.slopes is not None:
+        scores = scores - rule.slopes[:, None, None] * behind
+    hidden = (behind < 0) | (behind > (math.inf if rule.window is None else rule.window))
+    return scores.masked_fill(hidden if rule.visible is None else hidden | ~rule.visible, -math.inf).softmax(-1)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_rules_equal_plain_attention(monkeypatch, seed):
+    monkeypatch.setattr(CPU, "piece_bytes", 1)
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    keys, groups, width = draw.randint(1, 200), draw.choice([1, 2, 6]), draw.choice([4, 8, 12])
+    queries = draw.choice([keys, keys, draw.randint(1, keys)])
+    scattered = (torch.rand(2, 1, keys, keys) < 0.5) | torch.eye(keys, dtype=torch.bool)
+    rule = AttentionRule(
+        scale=0.3,
+        window=draw.choice([None, 0, 5, 70]),
+        softcap=draw.choice([None, 1.5]),
+        slopes=draw.choice([None, torch.rand(6)]),
+        visible=draw.choice([None, None, scattered[:, :, -queries:]]),
+    )
+    shapes = (2, 6, queries, 8), (2, groups, keys, 8), (2, groups, keys, width)
+    query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    actual = CPU.attention(*inputs, rule)
+    expected = plain_weights(query, key, rule) @ value.repeat_interleave(6 // groups, 1)
+    grad = torch.randn_like(expected)
+    assert_close(*((output, torch.autograd.grad(output, inputs, grad)) for output in (actual, expected)))
+
+
+def test_dropout_is_unbiased_and_backward_sees_the_same_draws(monkeypatch):
+    monkeypatch.setattr(CPU, "piece_bytes", 1)
+    torch.manual_seed(0)
+    query, key = (torch.randn(1, 2, 150, 8, requires_grad=True) for _ in range(2))
+    value = torch.eye(150).repeat(1, 2, 1, 1).requires_grad_()  # So that the output is the weights.
+    rule = AttentionRule(scale=0.3, dropout=0.25)
+    actual, weights = CPU.attention(query, key, value, rule), plain_weights(query, key, rule)
+    assert (actual[weights > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    expected, grad = (weights * (actual != 0) / 0.75) @ value, torch.randn_like(actual)
+    state = torch.get_rng_state()
+    assert_close(*((output, torch.autograd.grad(output, (query, key, value), grad)) for output in (actual, expected)))
+    assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize(
+    ("options", "width"),
+    [({"window": 100}, 16), ({"softcap": 2.0}, 16), ({"slopes": torch.ones(2)}, 16), ({"dropout": 0.1}, 16), ({}, 8)],
+    ids=["window", "softcap", "alibi", "dropout", "narrow-values"],
+)
+def test_no_tensor_grows_with_the_square_of_the_length(options, width):
+    length = 2048
+    inputs = [torch.randn(1, 2, length, size, requires_grad=True) for size in (16, 16, width)]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        CPU.attention(*inputs, AttentionRule(scale=0.3, **options)).sum().backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= CPU.piece_bytes < 4 * length**2 / 2
+
+
+def test_alibi_slopes_equal_transformers():
+    for heads in (*range(1, 34), 112):
+        assert_close(alibi_slopes(heads), build_alibi_tensor(torch.ones(1, 2), heads, torch.float32)[:, 0, 1])
