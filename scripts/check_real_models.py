@@ -39,7 +39,7 @@ def transformers_loss(name: str) -> float:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
     rows = [torch.tensor(ids) for ids in AutoTokenizer.from_pretrained(name)(TEXTS).input_ids]
     logits = torch.cat([model(row[None], use_cache=False).logits[0, :-1] for row in rows])
-    return torch.nn.functional.cross_entropy(logits, torch.cat([row[1:] for row in rows])).item()
+    return torch.nn.functional.cross_entropy(logits.double(), torch.cat([row[1:] for row in rows])).item()
 
 
 def check(name: str, folder: Path) -> bool:
