@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, TextIO
@@ -24,6 +25,17 @@ def say(text: str) -> None:
     if is_speaker():
         tqdm.write(text, file=sys.stdout)
         sys.stdout.flush()
+
+
+def note(text: str) -> None:
+    """For a command whose standard output is a model's text."""
+    if is_speaker():
+        print(f"note: {text}", file=sys.stderr, flush=True)
+
+
+def without_controls(text: str) -> str:
+    """With the characters that a terminal would obey written out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
 
 
 def reserve_stdout_for_json() -> None:

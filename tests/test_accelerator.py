@@ -161,6 +161,35 @@ def test_one_rank_of_dpo_in_full_equals_the_cpu(accelerator, on_cpu, family_mode
     assert_same_run(accelerator.succeed(*command), on_cpu(*command)[0])
 
 
+PROMPTS = [word for text in tiny.texts(3, seed=4) for word in ("--prompt", text)]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "flags"),
+    [
+        pytest.param("gemma2", 1, ("--top-p", 0.9, "--repetition-penalty", 1.2), id="one_rank-sampled"),
+        pytest.param("deepseek_v3", 4, (*TP2, *SP, *PP2, "--num-beams", 2), id="tp2-pp2-beams"),
+        *(
+            pytest.param(name, 1, flags, id=f"one_rank-generating-{name}", marks=pytest.mark.long)
+            for name, flags in {
+                "bloom": ("--num-beams", 3),
+                "gpt2": (),
+                "llama-dynamic": (),
+                "mixtral": ("--qlora",),
+                "deepseek_v2": (),
+            }.items()
+        ),
+        long("qwen3_moe", 2, EP2),
+    ],
+)
+def test_generating_equals_the_cpu(accelerator, family_model, name, ranks, flags):
+    command = ("generate", *families.flags(family_model(name)), *PROMPTS, "--max-new-tokens", 8, "--json", *flags)
+    run = accelerator.succeed(*command, ranks=ranks)
+    assert len(run.stdout.splitlines()) == 3
+    assert run.stdout == succeed(*command, ranks=ranks).stdout
+    assert REAL or name in ("gemma2", "bloom") or run.calls["npu_fusion_attention"]
+
+
 CHECK_REPLICAS = """
 import torch, torch.distributed as dist
 from mindspeed_llm.training.callbacks import ValidationSchedule

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -23,9 +23,14 @@ _WITHOUT_FLAGS = asdict(Traits()) | {
 
 
 class Arguments:
-    def __init__(self, words: list[str]) -> None:
+    def __init__(
+        self, words: list[str], add_more_flags: Callable[[argparse.ArgumentParser], None] | None = None
+    ) -> None:
+        self._add_more_flags = add_more_flags
         self._actions: dict[str, argparse.Action] = {}
-        self._words = [word.partition("=")[0] for word in words if word.startswith("--")]
+        self._words = [
+            name for name, _, _ in (word.partition("=") for word in words) if name.startswith("--") and " " not in name
+        ]
         argv, sys.argv = sys.argv, ["mindspeed-llm", *words]
         try:
             self.args: argparse.Namespace = megatron_arguments.parse_args(self._extend)
@@ -35,6 +40,8 @@ class Arguments:
 
     def _extend(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         add_flags(parser)
+        if self._add_more_flags is not None:
+            self._add_more_flags(parser)
         parser.set_defaults(**_WITHOUT_FLAGS)
         self._actions = dict(parser._option_string_actions)
         parser.error = self._refuse  # type: ignore[method-assign]

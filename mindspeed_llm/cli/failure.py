@@ -18,6 +18,8 @@ def reported(*, with_traceback: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
+        if "TORCHELASTIC_ERROR_FILE" not in os.environ:  # Otherwise the launcher says so.
+            sys.stderr.write("\ninterrupted\n")
         sys.exit(130)
     except Exception as error:
         expected = isinstance(error, UserError | PatchError)

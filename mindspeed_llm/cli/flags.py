@@ -10,7 +10,9 @@ from mindspeed_llm.errors import UserError
 COMMANDS = {
     "pretrain": "train a model to predict the next token of your text",
     "finetune": "train a model on answers or preferences: in full, with LoRA or with QLoRA",
-    "evaluate": "measure loss and perplexity on text, or on answers",
+    "evaluate": "measure loss and perplexity on text or answers, or scores on benchmarks",
+    "generate": "continue prompts as plain text",
+    "chat": "talk to a model through its chat template",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
     "preprocess": "tokenise data ahead of time, and show what would be trained",
     "doctor": "check the installation, and with --self-test the device's kernels",
@@ -56,14 +58,14 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
 
 
 def _counts(text: str) -> list[int]:
-    return [_positive(word.strip()) for word in text.split(",")]
+    return [positive(word.strip()) for word in text.split(",")]
 
 
 def _number(is_allowed: Callable[[float], bool], allowed: str) -> Callable[[str], float]:
@@ -89,10 +91,14 @@ def job_parser(command: str) -> Parser:
         epilog=_EPILOG.format(flags=_MEGATRON_FLAGS[command]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--help-megatron", action="store_true", help="list all of Megatron's flags, and exit")
-    parser.add_argument("--nproc", type=_positive, metavar="N", help="start N ranks on this machine (default: 1)")
+    add_launch_flags(parser)
     add_flags(parser, with_samples=command != "pretrain")
     return parser
+
+
+def add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--help-megatron", action="store_true", help="list all of Megatron's flags, and exit")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="start N ranks on this machine (default: 1)")
 
 
 def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> None:
@@ -102,7 +108,14 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--epochs", type=_above_zero, metavar="X", help="passes over the data (finetune's default: 1)")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where records keep text (default: text)")
     add("--eval-at-start", action="store_true", help="validate before the first step too")
-    add("--eval-samples", type=_positive, default=256, metavar="N", help="sequences per validation (default: 256)")
+    add("--eval-samples", type=positive, default=256, metavar="N", help="sequences per validation (default: 256)")
+    add(
+        "--sample-prompt",
+        action="append",
+        metavar="TEXT",
+        help="show the answer to this at each validation; may be repeated",
+    )
+    add("--sample-tokens", type=positive, default=64, metavar="N", help="the longest such answer (default: 64)")
     add("--loss-per-micro-batch", action="store_true", help="weigh micro-batches alike, not tokens, as MindSpeed does")
     add("--no-fast-path", action="store_false", dest="fast_path", help="use Megatron's own layers, for comparison")
 
@@ -119,7 +132,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
         add("--dpo-label-smoothing", type=_below(0.5), default=0.0, metavar="X", help="(default: 0)")
 
     add = parser.add_argument_group("adapters").add_argument
-    add("--lora-r", type=_positive, metavar="N", help="train LoRA adapters of this rank (--qlora's default: 16)")
+    add("--lora-r", type=positive, metavar="N", help="train LoRA adapters of this rank (--qlora's default: 16)")
     add("--qlora", action="store_true", help="train adapters on a base whose linears are kept in 4 bits")
     add("--lora-alpha", type=_above_zero, metavar="X", help="(default: twice the rank)")
     add("--lora-dropout", type=_below(1), metavar="P", help="(default: 0)")
@@ -139,7 +152,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--embedding-multiplier-scale", type=float, default=1.0, metavar="X", help="then multiply the embedding by X")
     add("--output-multiplier-scale", type=float, default=1.0, metavar="X", help="multiply the logits by X")
     add("--output-logit-softcapping", type=float, metavar="X", help="then cap them smoothly at X")
-    add("--output-layer-slice-num", type=_positive, metavar="N", help="compute the head in N vocabulary slices")
+    add("--output-layer-slice-num", type=positive, metavar="N", help="compute the head in N vocabulary slices")
     add(
         "--output-layer-memory-mib",
         type=float,
@@ -151,8 +164,8 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
 
 def _add_sample_flags(add: Any) -> None:
     add("--map-keys", nargs="+", metavar="OURS=YOURS", help="name your records' keys, as in question=Q answer=A")
-    add("--show", type=_positive, metavar="N", help="print N samples, with the trained tokens marked")
-    add("--workers", type=_positive, metavar="N", help="processes that tokenise samples (default: the cores, up to 16)")
+    add("--show", type=positive, metavar="N", help="print N samples, with the trained tokens marked")
+    add("--workers", type=positive, metavar="N", help="processes that tokenise samples (default: the cores, up to 16)")
 
 
 def _add_base(add: Any) -> None:
@@ -171,7 +184,7 @@ def export_parser() -> Parser:
         help="for QLoRA: the dequantised base that was trained against (the default), or the original one",
     )
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: as trained)")
-    add("--ckpt-step", type=_positive, metavar="N", help="the iteration (default: the newest)")
+    add("--ckpt-step", type=positive, metavar="N", help="the iteration (default: the newest)")
     add("--max-shard-mib", type=_above_zero, default=2048, metavar="M", help="the size of a file (default: 2048)")
     _add_base(add)
     add("--verbose", action="store_true", help="show tracebacks")
@@ -189,7 +202,7 @@ def preprocess_parser() -> Parser:
     add("--data-cache-path", metavar="DIR", help="the token cache (default: ~/.cache/mindspeed_llm)")
     add("--json-keys", nargs="+", metavar="KEY", help="where records keep text (default: text)")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's")
-    add("--seq-length", type=_positive, metavar="N", help="count and show samples as training would cut them")
+    add("--seq-length", type=positive, metavar="N", help="count and show samples as training would cut them")
     _add_sample_flags(add)
     add("--verbose", action="store_true", help="show tracebacks")
     return parser

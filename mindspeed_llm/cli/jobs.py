@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.training import arguments as megatron_arguments
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from mindspeed_llm import console, device
@@ -24,7 +23,7 @@ from mindspeed_llm.cli import (
     stages,
 )
 from mindspeed_llm.cli.arguments import Arguments
-from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors
+from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors, validate
 from mindspeed_llm.cli.summary import print_summary
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.data.corpus import Corpus
@@ -32,8 +31,10 @@ from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.inference.prompts import Prompts
 from mindspeed_llm.training.checkpoints import RunRecord
 from mindspeed_llm.training.run import Job
+from mindspeed_llm.training.sample_answers import SampleAnswers
 from mindspeed_llm.training.weights import Weights, reference_to
 
 _DEFAULT_SEQ_LENGTH = 2048
@@ -47,6 +48,7 @@ _TRAINING_ONLY: dict[str, Any] = {
     "train_iters": 0,
     "train_samples": None,
     "epochs": None,
+    "sample_prompt": None,
     "full_validation": False,
     "eod_mask_loss": False,
     "reset_attention_mask": False,
@@ -84,10 +86,10 @@ def run(command: str, words: list[str]) -> None:
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
     model_flags.settle_vocabulary(arguments, encoder.vocab_size)
-    stages.settle_split(arguments, updates_weights=trains and adapter is None)
+    stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
     data = job_data.prepare(arguments, sources, encoder, trains=trains)
     weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
-    job = _configure(arguments, hf_model, start, weights, data.corpora)
+    job = _configure(arguments, hf_model, start, weights, data.corpora, encoder)
     if _is_finished(arguments, start):
         return
     _prepare_outputs(arguments)
@@ -185,15 +187,16 @@ def _check_flags(arguments: Arguments, *, trains: bool, has_weights: bool) -> No
 
 
 def _configure(
-    arguments: Arguments, hf_model: HfModel | None, start: resume.Start, weights: Weights, corpora: dict[str, Corpus]
+    arguments: Arguments,
+    hf_model: HfModel | None,
+    start: resume.Start,
+    weights: Weights,
+    corpora: dict[str, Corpus],
+    encoder: Encoder,
 ) -> Job:
     args, earlier = arguments.args, start.record or RunRecord()
     if weights.initial is not None:
         args.perform_initialization = False
-    # Megatron's own fp8 setting leads into TransformerEngine's code.
-    args.linear_fp8_format = None
-    if args.transformer_impl == "local":
-        args.linear_fp8_format, args.fp8 = args.fp8, None
     args.calculate_per_token_loss = not args.loss_per_micro_batch
     if args.train_iters and args.lr_warmup_iters >= (args.lr_decay_iters or args.train_iters):
         raise UserError(
@@ -202,8 +205,7 @@ def _configure(
         )
     resume.fit_schedule_to_length(arguments, start)
     training = resume.training_of(arguments)
-    with refusals_as_errors():
-        megatron_arguments.validate_args(args)
+    validate(args)
     begins_here = isinstance(weights.initial, HfWeights) or (earlier.origin and start.is_own_run)
     base = weights.initial if weights.adapter else weights.reference
     terminators = {each.terminator for corpus in corpora.values() for each in corpus.manifests}
@@ -219,8 +221,15 @@ def _configure(
         hf_files=earlier.hf_files or (hf_model.config_files() if hf_model else {}),
     )
     resume.check_same_run(start, record)
+    samples = []
+    if args.sample_prompt:
+        refusals.refuse_for_generation(arguments)
+        prompts = Prompts(encoder, max(args.seq_length, args.max_position_embeddings), args.vocab_size)
+        samples = [SampleAnswers(args, prompts, record, is_chat=bool(terminators - {None}))]
+    elif arguments.given("sample_tokens"):
+        raise UserError("--sample-tokens would be ignored without --sample-prompt. Add that, or leave it out.")
     with refusals_as_errors():
-        return Job.configure(args, weights, record)
+        return Job.configure(args, weights, record, samples)
 
 
 def _prepare_outputs(arguments: Arguments) -> None:

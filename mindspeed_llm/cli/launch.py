@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -45,6 +46,8 @@ def launch(words: list[str], ranks: int) -> int:
         try:
             elastic_launch(config, sys.executable)("-u", "-m", "mindspeed_llm", *map(_escaped, words))
         except SignalException as stop:
+            if stop.sigval == signal.SIGINT:
+                raise KeyboardInterrupt from stop
             return 128 + stop.sigval
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()

@@ -3,12 +3,16 @@
 import importlib
 import io
 import os
+import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from mindspeed_llm import __version__, console, device
-from mindspeed_llm.cli import allocator, failure, flags
+from mindspeed_llm.cli import allocator, failure, flags, inference_flags
 from mindspeed_llm.errors import UserError
+
+_GENERATING = ("generate", "chat")
 
 
 def program(command: str | None = None) -> None:
@@ -73,7 +77,7 @@ def _run_tool(command: str, words: list[str]) -> None:
 
 
 def _run_job(command: str, words: list[str]) -> None:
-    options, _ = flags.job_parser(command).parse_known_args(words)
+    options = _job_options(command, words)
     device.select(options.device)
     device.current()  # The first to import torch, so that a broken installation gets a plain message.
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
@@ -96,9 +100,40 @@ def _run_job(command: str, words: list[str]) -> None:
     if options.json:
         console.reserve_stdout_for_json()
     with quiet.megatron_quietened(enabled=not (options.verbose or options.help_megatron)):
-        from mindspeed_llm.cli import jobs
+        if options.help_megatron or not (command in _GENERATING or getattr(options, "task", None)):
+            from mindspeed_llm.cli import jobs
 
-        jobs.run(command, ["--help"] if options.help_megatron else words)
+            jobs.run(command, ["--help"] if options.help_megatron else words)
+        else:
+            _run_inference(command, words)
+
+
+def _job_options(command: str, words: list[str]) -> Namespace:
+    if command in _GENERATING:
+        return inference_flags.generation_parser(command).parse_known_args(words)[0]
+    parser = flags.job_parser(command)
+    if command == "evaluate":
+        inference_flags.add_task_flags(parser)
+    options, _ = parser.parse_known_args(words)
+    for name in inference_flags.TASK_FLAGS if command == "evaluate" and not options.task else ():
+        if getattr(options, name) is not parser.get_default(name):
+            raise UserError(f"--{name.replace('_', '-')} would be ignored without --task. Add that, or leave it out.")
+    return options
+
+
+def _run_inference(command: str, words: list[str]) -> None:
+    if int(os.environ["WORLD_SIZE"]) > 1:
+        # Nothing needs saving, and a rank that waits for another would not notice Python's own way of stopping.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    import torch.distributed as dist
+
+    from mindspeed_llm.cli import generate, tasks
+
+    if command in _GENERATING:
+        generate.run(command, words)
+    else:
+        tasks.run(words)
+    dist.destroy_process_group()
 
 
 def _without_nproc(words: list[str]) -> list[str]:

@@ -5,18 +5,30 @@ import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 
+from megatron.training import arguments as megatron_arguments
 from torch.distributed.checkpoint import CheckpointException
 
 from mindspeed_llm.errors import UserError
 
 
 @contextlib.contextmanager
-def refusals_as_errors() -> Iterator[None]:
+def refusals_as_errors(*, also_failures: bool = True) -> Iterator[None]:
     """Around Megatron's checks of its flags, most of which are assertions."""
+    kinds: tuple[type[Exception], ...] = (AssertionError, ValueError, NotImplementedError)
+    kinds += (RuntimeError, ImportError) if also_failures else ()
     try:
         yield
-    except (AssertionError, ValueError, NotImplementedError, RuntimeError, ImportError) as error:
+    except kinds as error:
         raise _refusal(error) from error
+
+
+def validate(args: Namespace) -> None:
+    # Megatron's own fp8 setting leads into TransformerEngine's code.
+    args.linear_fp8_format = None
+    if args.transformer_impl == "local":
+        args.linear_fp8_format, args.fp8 = args.fp8, None
+    with refusals_as_errors():
+        megatron_arguments.validate_args(args)
 
 
 @contextlib.contextmanager

@@ -57,6 +57,17 @@ def megatron_quietened(*, enabled: bool) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def prints_held_back(*, enabled: bool) -> Iterator[None]:
+    """For a call from someone else's program, whose logging and warnings stay as they were."""
+    with contextlib.ExitStack() as stack:
+        if enabled:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", message=rf"(?s).*({_KNOWN_NOISE.pattern})")
+            stack.enter_context(contextlib.redirect_stdout(_FilteredStream(sys.stdout)))
+        yield
+
+
 class _FilteredStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._line = stream, ""

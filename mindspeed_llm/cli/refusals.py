@@ -148,6 +148,19 @@ def refuse_combinations(arguments: Arguments) -> None:
         )
 
 
+def refuse_for_generation(arguments: Arguments) -> None:
+    """The cache lives in our attention, and the logits come from our head."""
+    args = arguments.args
+    clashes = {"spec": args.spec, "transformer_impl": args.transformer_impl != "local", "fast_path": not args.fast_path}
+    clashes |= {
+        "use_mup": args.use_mup,
+        "moe_token_dispatcher_type": args.num_experts and args.moe_token_dispatcher_type != "alltoall",
+    }
+    flag = next((arguments.flag(name) for name in clashes if clashes[name]), None) or unsupported_attention_flag(args)
+    if flag is not None:
+        raise UserError(f"generating text does not work with {flag}. Leave it out.")
+
+
 def _refuse_ignored_rope_flags(arguments: Arguments) -> None:
     args = arguments.args
     if args.multi_latent_attention or args.scaled_rope or args.position_embedding_type == "yarn":

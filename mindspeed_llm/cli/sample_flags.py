@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -85,6 +84,4 @@ def _marked(tokens: Iterable[tuple[int, bool]], encoder: Encoder) -> str:
         (trained, encoder.decode([id for id, _ in run]))
         for trained, run in itertools.groupby(tokens, lambda each: each[1])
     ]
-    text = "".join(f"[[{run}]]" if trained else run for trained, run in runs)
-    # A terminal would obey these.
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
+    return console.without_controls("".join(f"[[{run}]]" if trained else run for trained, run in runs))

@@ -13,7 +13,7 @@ _MEGATRONS = (
 )
 
 
-def settle_split(arguments: Arguments, *, updates_weights: bool) -> None:
+def settle_split(arguments: Arguments, length: int, *, updates_weights: bool) -> None:
     """Leaves an uneven split in `num_layer_list`, and in Megatron's layout."""
     args = arguments.args
     ranks, virtual = args.pipeline_model_parallel_size, args.num_virtual_stages_per_pipeline_rank
@@ -35,7 +35,7 @@ def settle_split(arguments: Arguments, *, updates_weights: bool) -> None:
         sequences = (args.global_batch_size or args.micro_batch_size) * args.tensor_model_parallel_size * ranks
         per_rank = max(1, sequences // args.world_size)
         args.num_layer_list = balanced_split(
-            *costs(vars(args), args.seq_length, per_rank, updates_weights=updates_weights), stages
+            *costs(vars(args), length, per_rank, updates_weights=updates_weights), stages
         )
     if args.num_layer_list and ranks > 1:
         args.pipeline_model_parallel_layout = f"E{'|'.join('t' * count for count in args.num_layer_list)}L"

@@ -8,7 +8,7 @@ import numpy as np
 
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import Completion, Conversation, Example
-from mindspeed_llm.data.messages import BadRecord
+from mindspeed_llm.data.messages import BadRecord, Message
 from mindspeed_llm.data.readers import Piece
 from mindspeed_llm.data.template import STAND_IN, Template, default_template, is_shown_whole, is_trained
 from mindspeed_llm.errors import UserError
@@ -34,7 +34,7 @@ class ChatEncoder:
         tokenizer = encoder.hugging_face
         if not getattr(tokenizer, "is_fast", False):
             raise UserError(
-                "fine-tuning data needs a Hugging Face tokenizer with a tokenizer.json. Give --tokenizer-model."
+                "samples and chats need a Hugging Face tokenizer with a tokenizer.json. Give --tokenizer-model."
             )
         if tokenizer.eos_token_id is None:
             raise UserError("the tokenizer has no end-of-text token to end an answer with. Set its eos_token.")
@@ -56,6 +56,13 @@ class ChatEncoder:
         """The token that ends an answer."""
         messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         return self._runs(*self._template.apply(messages, []), to_the_end=False)[-1][-1]
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """The tokens after which the model answers."""
+        return self._tokenise(self._template.prompt(self._as_text(messages), opens_answer=True))[0]
+
+    def render(self, messages: list[Message], *, opens_answer: bool) -> str:
+        return self._template.prompt(messages, opens_answer=opens_answer)
 
     def encode(self, example: Example) -> Encoded | None:
         """None if there is no answer."""

@@ -57,10 +57,12 @@ class Encoder:
             for piece, ids in zip(pieces, self._plain([piece.text for piece in pieces]), strict=True)
         ]
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         if self.hugging_face is None:
             return self._tokenizer.detokenize(ids)
-        return self.hugging_face.decode(ids, clean_up_tokenization_spaces=False)
+        return self.hugging_face.decode(
+            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
     def _encode_one(self, text: str) -> list[int]:
         try:

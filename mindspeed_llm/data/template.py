@@ -85,6 +85,14 @@ class Template:
             spans.append((start, stop))
         return text, spans
 
+    def prompt(self, messages: list[Message], *, opens_answer: bool) -> str:
+        """The text after which the model writes. Unless it `opens_answer`, the last message is left open."""
+        fitted, tools = self._fitted(messages, [])
+        if opens_answer:
+            return self._render(fitted, tools, add_generation_prompt=True)
+        *earlier, last = fitted
+        return self._render([*earlier, last | {"content": last["content"] + STAND_IN}], tools).partition(STAND_IN)[0]
+
     def _fitted(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         messages = [self._fitted_message(message) for message in messages]
         if tools and not self._has_tools:
@@ -92,7 +100,7 @@ class Template:
             earlier = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
             messages, tools = [{"role": "system", "content": "\n\n".join([*earlier, listing])}, *messages], []
         if messages[0]["role"] == "system" and not self._has_system:
-            system, first, *rest = messages
+            system, first, *rest = messages if len(messages) > 1 else messages * 2
             if first["role"] != "user":
                 raise BadRecord("the chat template has no system role, and no user's message follows this one")
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]

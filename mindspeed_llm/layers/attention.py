@@ -38,9 +38,14 @@ def alibi_slopes(heads: int) -> Tensor:
 
 @dataclass
 class PackedLengths(PackedSeqParams):
-    """Megatron's description of sequences that lie end to end, with their sizes kept on the host."""
+    """Megatron's description of sequences that lie end to end, with their sizes kept on the host.
+
+    Attributes:
+        cache: While generating, an object that keeps the keys and values, and may attend to the earlier ones.
+    """
 
     sizes: Sequence[int] = ()
+    cache: Any = None
 
     @classmethod
     def of(cls, sizes: Sequence[int], where: torch.device) -> Self:
@@ -69,6 +74,7 @@ class FlashAttention(torch.nn.Module):
         if flag := unsupported_attention_flag(config):
             raise ValueError(f"FlashAttention does not implement {flag}")
         self.config = config
+        self.layer_number = layer_number
         self.attn_mask_type = attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.softmax_scale = softmax_scale
@@ -109,6 +115,9 @@ class FlashAttention(torch.nn.Module):
             softcap=self.config.attn_logit_softcapping,
             slopes=self.slopes,
         )
+        cache = getattr(packed_seq_params, "cache", None)
+        if cache is not None and (output := cache.attend(self.layer_number, query, key, value, rule)) is not None:
+            return output.flatten(1)
         # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
         own_stream = dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():

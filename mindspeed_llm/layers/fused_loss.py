@@ -49,6 +49,16 @@ def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Te
     return _TokenLosses.apply(hidden, weight, bias, labels, head)
 
 
+@torch.no_grad()
+def token_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head
+) -> tuple[Tensor, Tensor]:
+    """The losses, and whether no other logit is above the label's."""
+    computation = _Pass(hidden, weight, bias, labels, head)
+    computation.is_best = labels.new_empty(len(labels), dtype=torch.bool)
+    return computation.run(None), computation.is_best
+
+
 def weighted_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -130,6 +140,7 @@ class _Pass:
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> None:
         self.hidden, self.weight, self.bias, self.head = hidden, weight, bias, head
+        self.is_best: Tensor | None = None
         self.columns = labels - head.first_id
         self.kernels = device.current()
         self.dtype = self.kernels.product_dtype(hidden.dtype)
@@ -177,6 +188,11 @@ class _Pass:
             target = torch.where(inside, picked, target)
         # A rank that holds padding only has no parts, and gets -inf.
         log_sum, target = self._over_ranks(sums.log_().add_(peaks).logsumexp(0).squeeze(1), target)
+        if self.is_best is not None:
+            beaten = (peaks[:, :, 0] > target).sum(0)
+            if self.head.group is not None and self.head.group.size() > 1:
+                torch.distributed.all_reduce(beaten, group=self.head.group)
+            self.is_best[chunk] = beaten == 0
         if grads is not None and store is not None:
             self._add_gradients(x, chunk, store, peaks, log_sum, target, grads)
         return log_sum - target

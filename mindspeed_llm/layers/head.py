@@ -80,6 +80,17 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
         """
         return self(hidden, weight, _loss=(labels, token_weights, True, backward_scale))
 
+    def token_scores(self, states: Tensor, labels: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For [token, width] states that all ranks hold: the losses, and whether each label is the likeliest."""
+        return fused_loss.token_scores(states, self._checked(weight), self.bias, labels, self.head)
+
+    def whole_logits(self, states: Tensor, weight: Tensor | None = None) -> Tensor:
+        """For [token, width] states that all ranks hold: fp32 logits of the whole vocabulary, without its padding."""
+        options = {"bias": self.bias, "allreduce_dgrad": False, "sequence_parallel": False}
+        logits = self._forward_impl(states, self._checked(weight), **options)
+        whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.tp_group)
+        return whole[:, : self.vocab_size].float()
+
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, *args: Any, _loss: Any = None, **kwargs: Any
     ) -> Any:

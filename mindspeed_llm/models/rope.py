@@ -99,6 +99,16 @@ def _derive_latent(config: Settings) -> dict[str, Any]:
     return a
 
 
+def context_length(architecture: Settings) -> int:
+    """Configs often leave max_position_embeddings at the length that their scaling stretches."""
+    a, stretched = with_yarn_defaults(architecture), 0.0
+    if a["position_embedding_type"] == "yarn":
+        stretched = a["rotary_scaling_factor"] * a["yarn_original_max_position_embeddings"]
+    elif a["scaled_rope"] and a["scaled_rope"]["rope_type"] == "dynamic":
+        stretched = a["scaled_rope"]["factor"] * a["scaled_rope"]["max_position_embeddings"]
+    return max(a["max_position_embeddings"], int(stretched))
+
+
 def with_yarn_defaults(architecture: Settings) -> dict[str, Any]:
     """With the values written out that Megatron takes for flags that are left out."""
     defaults: dict[str, Any] = {f"yarn_{name}": value for name, value in _YARN_DEFAULTS.items()} | _YARN_DEFAULTS

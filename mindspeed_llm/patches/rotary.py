@@ -20,7 +20,7 @@ def _tables(angles: Tensor, edges: Tensor | None, like: Tensor) -> tuple[Tensor,
     source, dtype, tables = kept
     if dtype != like.dtype or source != (angles.data_ptr(), len(angles)):
         source = angles.data_ptr(), len(angles)
-        if edges is not None:
+        if edges is not None and len(angles) != len(like):  # Otherwise there is a row for each token already.
             tokens = torch.arange(len(like), device=like.device, dtype=edges.dtype)
             angles = angles[tokens - edges[torch.searchsorted(edges, tokens, right=True) - 1]]
         tables = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
@@ -41,7 +41,8 @@ def _through_the_device(original: Callable[..., Tensor]) -> Callable[..., Tensor
     ) -> Tensor:
         is_plain = not args and kwargs.keys() <= _UNDERSTOOD and freqs.shape[1:] == (1, 1, t.size(-1))
         if cu_seqlens is not None:
-            is_plain = is_plain and len(freqs) == kwargs.get("max_seqlen")
+            longest = kwargs.get("max_seqlen")
+            is_plain = is_plain and longest is not None and len(freqs) in (longest, len(t))
         if not (is_plain and getattr(config, "fuses_rotary", False)):
             return original(t, freqs, config, cu_seqlens, mscale, *args, **kwargs)
         x = t if cu_seqlens is None else t.unsqueeze(1)

@@ -1,7 +1,7 @@
 """Handing a checked job to Megatron's `pretrain()`."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,16 +29,19 @@ from mindspeed_llm.training.weights import Weights
 class Job:
     args: Namespace
     run_config: Any
+    after_validation: Sequence[Callback]
 
     @classmethod
-    def configure(cls, args: Namespace, weights: Weights, record: RunRecord) -> "Job":
+    def configure(
+        cls, args: Namespace, weights: Weights, record: RunRecord, after_validation: Sequence[Callback]
+    ) -> "Job":
         """Build and validate Megatron's config from its validated arguments. Starts nothing."""
         model = model_config(args, weights.adapter)
         model.extra_checkpoint_metadata = record.as_metadata()
         model.pre_wrap_hooks.append(weights.install)
         run_config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         run_config.validate()
-        return cls(args, run_config)
+        return cls(args, run_config, after_validation)
 
     def train_on_text(self, held_out_samples: float | None) -> None:
         self._train(TrainingData(self.run_config, held_out_samples), ForwardStep(self.run_config))
@@ -68,10 +71,10 @@ class Job:
 
     def _train(self, data: TrainingData | SampleData, step: ForwardStep) -> None:
         metrics = TrainingMetrics(step, self.run_config, self.args.metrics_file)
-        schedule = ValidationSchedule(data, step, [metrics], at_start=self.args.eval_at_start)
+        schedule = ValidationSchedule(data, step, [metrics, *self.after_validation], at_start=self.args.eval_at_start)
         adapter = self.run_config.model.transformer.adapter
         saving = [SaveBase()] if self.args.qlora_save_dequantize and adapter and adapter.quantization else []
-        self._run(data, step, [FusedAdam(self.args.fast_path), *saving, schedule, metrics])
+        self._run(data, step, [FusedAdam(self.args.fast_path), *saving, schedule, metrics, *self.after_validation])
 
     def _evaluate(self, data: Any, step: ForwardStep, tokens: int) -> None:
         self._let_lengths_vary()

@@ -44,6 +44,9 @@ SCRATCH_MODEL = (
 )
 
 
+_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat")
+
+
 def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
@@ -66,7 +69,7 @@ def attempt(command, *flags, ranks=1, before=None):
         def run():
             if before is not None:
                 before()
-            recording = [] if command in ("export", "preprocess") else ["--metrics-file", str(metrics)]
+            recording = [] if command in _WITHOUT_METRICS or "--task" in flags else ["--metrics-file", str(metrics)]
             main([command, *recording, *map(str, flags)])
 
         outcome = fork_ranks(run, ranks)

@@ -1,0 +1,103 @@
+"""`generate`, and `chat` with its prompts given."""
+
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mindspeed_llm import console
+from mindspeed_llm.cli import chat, serving
+from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.inference_flags import add_generation_flags, decoding_of
+from mindspeed_llm.cli.replies import print_reply, stream
+from mindspeed_llm.data.files import check_is_text, kind_of, open_text
+from mindspeed_llm.data.messages import BadRecord, messages_of, text_of
+from mindspeed_llm.data.readers import listed_keys, read_records
+from mindspeed_llm.data.tables import plain_key
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference.prompts import Prompts
+
+_KEYS = ("prompt", "messages", "conversations", "question", "text")
+# Results are printed after this many batches for each stage of each copy, so that a long file shows progress.
+_BATCHES_AT_A_TIME = 16
+
+
+def run(command: str, words: list[str]) -> None:
+    arguments = Arguments(words, add_generation_flags)
+    args = arguments.args
+    args.chat = args.chat or command == "chat"
+    decoding, given = decoding_of(args), _given_prompts(arguments)
+    plan = serving.plan(arguments)
+    if args.chat and plan.prompts.chat_encoder.has_default_template:
+        console.note("the tokenizer has no chat template, so the default one of `finetune` is used.")
+    if not given:
+        chat.run(plan.build(), decoding, args.system, as_json=args.json)
+        return
+    rows = [_tokens(plan.prompts, label, prompt, args) for label, prompt in given]
+    model = plan.build()
+    size = _BATCHES_AT_A_TIME * model.batch_size * model.pipeline.depth * model.pipeline.ranks.copies
+    is_streamed = len(rows) == 1 and not args.json
+    for first in range(0, len(rows), size):
+        options: dict[str, Any] = {"is_chat": args.chat, "first": first, "on_text": stream if is_streamed else None}
+        for number, result in enumerate(model.continue_tokens(rows[first : first + size], decoding, **options), first):
+            print_reply(given[number][1], result, as_json=args.json, is_streamed=is_streamed)
+
+
+def _given_prompts(arguments: Arguments) -> list[tuple[str, Any]]:
+    """Each with the words that name it in a message."""
+    args, several = arguments.args, len(arguments.args.prompt or ()) > 1
+    if args.system is not None and not args.chat:
+        raise UserError("--system would be ignored in plain text. Use `chat`, or leave it out.")
+    given = [
+        (f"--prompt number {number}" if several else "--prompt", text)
+        for number, text in enumerate(args.prompt or (), 1)
+    ]
+    if args.prompt_file is not None:
+        path, keys = Path(args.prompt_file).expanduser(), args.json_keys if arguments.given("json_keys") else _KEYS
+        if not path.is_file():
+            raise UserError(f"--prompt-file {args.prompt_file} is not a file. Check the path.")
+        try:
+            found = list(_lines(path) if kind_of(path) == "text" else _records(path, list(map(plain_key, keys))))
+        except OSError as error:
+            raise UserError(f"--prompt-file {path} cannot be read ({error.strerror or error}). Check it.") from error
+        if not found:
+            raise UserError(f"--prompt-file {path} holds no prompt. Write one on each line.")
+        given += found
+    if not (given or args.chat):
+        raise UserError("there is nothing to continue. Give --prompt TEXT or --prompt-file FILE.")
+    return given
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    with open_text(path) as file:
+        for number, line in zip(itertools.count(1), file):
+            check_is_text(line, path, number)
+            if line.strip():
+                yield f"{path}, line {number}", line.removesuffix("\n")
+
+
+def _records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for place, record in read_records(path, keys):
+        if (key := next((key for key in keys if record.get(key) is not None), None)) is None:
+            raise UserError(
+                f"{place}: there is no {keys[0]!r} (it has {listed_keys(record)}). Name the key with --json-keys."
+            )
+        try:
+            is_chat = isinstance(record[key], list) or key in ("messages", "conversations")
+            yield place, messages_of(record[key], repr(key), {}) if is_chat else text_of(record[key], repr(key))
+        except BadRecord as error:
+            raise UserError(f"{place}: {error}. Mend or remove this record.") from error
+
+
+def _tokens(prompts: Prompts, label: str, prompt: Any, args: Namespace) -> list[int]:
+    if not args.chat:
+        if not isinstance(prompt, str):
+            raise UserError(f"{label} is a conversation. Use `chat`.")
+        return prompts.encode(prompt, label, spare=1)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if messages and messages[-1]["role"] == "assistant":  # As in training data: the model answers in its place.
+        messages.pop()
+    if args.system is not None and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": args.system})
+    return prompts.encode(prompts.encode_chat(messages, label), label, spare=1)

@@ -1,0 +1,1 @@
+"""Generating and scoring with a model that lies across ranks."""

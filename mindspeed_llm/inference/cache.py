@@ -1,0 +1,115 @@
+"""One stage's keys and values for a batch that is being generated, and attention of one new token a row.
+
+Rows end in the same column, so that every step writes one column. Shorter prompts have hidden columns on their left.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mindspeed_llm import device
+from mindspeed_llm.device.attention_rule import AttentionRule
+
+_LEAST_ROOM = 128
+
+
+@dataclass
+class _Layer:
+    tensors: list[Tensor]  # Keys and values: [row, query group, column, width].
+    first: int  # The column that they begin with. A windowed layer forgets the earlier ones.
+
+
+class KeyValueCache:
+    def __init__(self, prompt_lengths: Sequence[int]) -> None:
+        self._where = device.current().torch_device()
+        self._columns = max(prompt_lengths)
+        self._starts = [self._columns - length for length in prompt_lengths]
+        self._layers: dict[int, _Layer] = {}
+        self._hidden: dict[int, Tensor | None] = {}
+        is_prompt = torch.arange(self._columns) >= torch.tensor(self._starts)[:, None]
+        self._prompt_places: Tensor | None = is_prompt.nonzero().t().to(self._where)
+
+    def advance(self, parents: list[int]) -> None:
+        """Before each step. `parents` names the row that each of the new rows continues."""
+        self._prompt_places, self._hidden = None, {}
+        if parents != list(range(len(self._starts))):
+            self._starts = [self._starts[parent] for parent in parents]
+            rows = torch.tensor(parents).to(self._where)
+            for layer in self._layers.values():
+                used = self._columns - layer.first
+                layer.tensors = [_with_room(each[:, :, :used][rows], each.size(2)) for each in layer.tensors]
+        self._columns += 1
+
+    def attend(
+        self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
+    ) -> Tensor | None:
+        """Keeps [token, head, width] keys and values. None for the prompts, which need only ordinary attention."""
+        if self._prompt_places is not None:
+            self._keep_prompts(layer_number, (key, value), self._prompt_places, rule.window)
+            return None
+        layer, rows = self._layers[layer_number], len(self._starts)
+        first = self._first_seen(self._columns - 1, rule.window)
+        if self._columns - layer.first > layer.tensors[0].size(2):
+            self._make_room(layer, first, self._columns - 1)
+        seen = [each[:, :, first - layer.first : self._columns - layer.first] for each in layer.tensors]
+        seen[0][:, :, -1], seen[1][:, :, -1] = key[:rows], value[:rows]
+        output = _attend(query[:rows], seen[0], seen[1], self._hidden_columns(first), rule)
+        # Sequence parallelism adds tokens that belong to no row.
+        return (
+            output
+            if len(query) == rows
+            else torch.cat([output, output.new_zeros(len(query) - rows, *output.shape[1:])])
+        )
+
+    def _first_seen(self, column: int, window: int | None) -> int:
+        return max(min(self._starts), 0 if window is None else column - window)
+
+    def _keep_prompts(self, layer_number: int, given: Sequence[Tensor], places: Tensor, window: int | None) -> None:
+        layer = _Layer(
+            [each.new_zeros(len(self._starts), each.size(1), self._columns, each.size(2)) for each in given], 0
+        )
+        for stored, each in zip(layer.tensors, given, strict=True):
+            stored[places[0], :, places[1]] = each[: places.size(1)]
+        self._make_room(layer, self._first_seen(self._columns, window), self._columns)
+        self._layers[layer_number] = layer
+
+    @staticmethod
+    def _make_room(layer: _Layer, first: int, stop: int) -> None:
+        """In proportion to what it holds, so that the copying comes to a constant for each token."""
+        size = stop - first + max(_LEAST_ROOM, (stop - first) // 4)
+        layer.tensors = [
+            _with_room(each[:, :, first - layer.first : stop - layer.first], size) for each in layer.tensors
+        ]
+        layer.first = first
+
+    def _hidden_columns(self, first: int) -> Tensor | None:
+        if first not in self._hidden:
+            self._hidden[first] = None
+            if max(self._starts) > first:
+                is_hidden = torch.arange(first, self._columns) < torch.tensor(self._starts)[:, None, None, None]
+                self._hidden[first] = is_hidden.to(self._where, non_blocking=True)
+        return self._hidden[first]
+
+
+def _with_room(used: Tensor, columns: int) -> Tensor:
+    stored = used.new_empty(*used.shape[:2], columns, used.size(3))
+    stored[:, :, : used.size(2)] = used
+    return stored
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, rule: AttentionRule) -> Tensor:
+    """Plain products, with a group's heads as their rows. Flash kernels gain little on one query, and some would be
+    built anew for every length."""
+    rows, groups, columns, width = keys.shape
+    dtype = device.current().product_dtype(query.dtype)
+    scores = ((query.reshape(rows, groups, -1, width).to(dtype) * rule.scale) @ keys.to(dtype).mT).float()
+    if rule.softcap is not None:
+        scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
+    if rule.slopes is not None:
+        scores += rule.slopes.view(groups, -1, 1) * torch.arange(1 - columns, 1, device=scores.device)
+    if hidden is not None:
+        scores.masked_fill_(hidden, -math.inf)
+    return (scores.softmax(-1).to(dtype) @ values.to(dtype)).flatten(1, 2).to(query.dtype)

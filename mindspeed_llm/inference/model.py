@@ -1,0 +1,99 @@
+"""A loaded model, in terms of texts."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference import generation, scoring
+from mindspeed_llm.inference.decoding import Decoding
+from mindspeed_llm.inference.pipeline import Pipeline
+from mindspeed_llm.inference.prompts import Conversation, Prompts, Text
+from mindspeed_llm.inference.scoring import Score
+from mindspeed_llm.inference.search import Generation, Request, Rules
+
+type TextCallback = Callable[[int, str], object]
+
+
+class LanguageModel:
+    """Every rank makes each call, with the same arguments, and gets all of the results."""
+
+    def __init__(self, stages: Sequence[Any], prompts: Prompts, stop_tokens: Collection[int], batch_size: int) -> None:
+        self.pipeline, self.prompts, self.batch_size = Pipeline(stages), prompts, batch_size
+        self.stop_tokens = frozenset(stop_tokens)
+
+    @property
+    def tokenizer(self) -> Any:
+        """Transformers' tokenizer, or None for another kind."""
+        return self.prompts.encoder.hugging_face
+
+    @property
+    def context_length(self) -> int:
+        return self.prompts.context_length
+
+    def generate(
+        self, prompts: Sequence[Text], *, on_text: TextCallback | None = None, **decoding: Any
+    ) -> list[Generation]:
+        """Continue each text, or list of token ids. `decoding` takes the fields of `Decoding`."""
+        rows = [self.prompts.encode(each, f"prompt {number}", spare=1) for number, each in _numbered(prompts)]
+        return self.continue_tokens(rows, Decoding(**decoding), is_chat=False, on_text=on_text)
+
+    def chat(
+        self, conversations: Sequence[Conversation], *, on_text: TextCallback | None = None, **decoding: Any
+    ) -> list[Generation]:
+        """The next answer in each list of messages."""
+        labelled = [(f"conversation {number}", each) for number, each in _numbered(conversations)]
+        rows = [self.prompts.encode(self.prompts.encode_chat(each, label), label, spare=1) for label, each in labelled]
+        return self.continue_tokens(rows, Decoding(**decoding), is_chat=True, on_text=on_text)
+
+    def continue_tokens(
+        self,
+        rows: Sequence[list[int]],
+        decoding: Decoding,
+        *,
+        is_chat: bool,
+        first: int = 0,
+        on_text: TextCallback | None = None,
+    ) -> list[Generation]:
+        """For rows that `prompts` has checked. They are numbered from `first`, which names their random draws."""
+        stops = self.stop_tokens
+        if is_chat:
+            stops |= {self.prompts.chat_encoder.terminator(), self.tokenizer.eos_token_id}
+        decode = functools.partial(self.prompts.encoder.decode, skip_special_tokens=True)
+        requests = [
+            Request(number, row, min(decoding.max_new_tokens, self.context_length - len(row)))
+            for number, row in enumerate(rows, first)
+        ]
+        return generation.generate(self.pipeline, requests, Rules(decoding, stops, decode, on_text), self.batch_size)
+
+    def score(self, texts: Sequence[Text], contexts: Sequence[Text] | None = None) -> list[Score]:
+        """The log-probabilities of each text's tokens after its context. Without one, of all but its first token."""
+        if contexts is not None and len(_numbered(contexts)) != len(texts):
+            raise UserError(f"there are {len(texts)} texts and {len(contexts)} contexts. Give one for each.")
+        rows, counts = [], []
+        for number, text in _numbered(texts):
+            label = f"text {number}"
+            before = [] if contexts is None else self.prompts.encode(contexts[number - 1], f"context {number}")
+            ids = self.prompts.encode(text, label, spare=len(before) - 1, whole=not before)
+            if len(before + ids) < 2:
+                raise UserError(f"{label} is one token, so there is nothing to predict. Give it a context.")
+            rows.append(before + ids)
+            counts.append(len(ids) if before else len(ids) - 1)
+        return scoring.score(self.pipeline, rows, counts, self.batch_size)
+
+    def hidden_states(self, texts: Sequence[Text], layers: Sequence[int]) -> list[dict[int, Tensor]]:
+        """For each text, its [token, width] states on the CPU, by layer. Layers count as transformers' do."""
+        depths = range(self.pipeline.config.num_layers + 1)
+        if outside := [layer for layer in layers if not -len(depths) <= layer < len(depths)]:
+            raise UserError(f"there is no layer {outside[0]}. Choose from 0, the embedding, to {depths[-1]}.")
+        rows = [self.prompts.encode(text, f"text {number}") for number, text in _numbered(texts)]
+        found = scoring.hidden_states(self.pipeline, rows, [depths[layer] for layer in layers], self.batch_size)
+        return [{layer: states[depths[layer]] for layer in layers} for states in found]
+
+
+def _numbered[Item](items: Sequence[Item]) -> list[tuple[int, Item]]:
+    if isinstance(items, str) or any(isinstance(item, int | Mapping) for item in items):
+        raise UserError("give a list, with an entry for each text or conversation.")
+    return list(enumerate(items, 1))

@@ -1,0 +1,63 @@
+"""Prompts as tokens, and the tokens that end an answer."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mindspeed_llm.data.chat import ChatEncoder
+from mindspeed_llm.data.encoder import Encoder
+from mindspeed_llm.data.messages import BadRecord
+from mindspeed_llm.data.readers import Piece
+from mindspeed_llm.errors import UserError
+
+type Text = str | Sequence[int]
+type Conversation = Sequence[Mapping[str, Any]]
+
+
+def stop_tokens(hf_files: Mapping[str, Any], encoder: Encoder) -> set[int]:
+    """Those of the first place that names any, in transformers' order."""
+    named = [hf_files.get(name, {}).get("eos_token_id") for name in ("generation_config.json", "config.json")]
+    found: Any = next((each for each in (*named, encoder.eod) if each not in (None, [])), [])
+    return set(found if isinstance(found, list) else [found])
+
+
+class Prompts:
+    """Turns texts into tokens that fit a model, or says why they do not. Needs no weights."""
+
+    def __init__(self, encoder: Encoder, context_length: int, vocab_size: int) -> None:
+        self.encoder, self.context_length, self._vocab_size = encoder, context_length, vocab_size
+
+    @functools.cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder)
+
+    def encode(self, text: Text, label: str, *, spare: int = 0, whole: bool = True) -> list[int]:
+        """With `spare` positions left in the context. Unless it is `whole`, a text gets no special tokens."""
+        if not isinstance(text, str):
+            ids = list(map(operator.index, text))
+        elif text.encode(errors="ignore").decode() != text:
+            raise UserError(f"{label} is not valid UTF-8. Check its encoding.")
+        else:
+            ids = self.encoder.encode([Piece(text, whole, whole)])[0] if text else []
+        if not ids:
+            raise UserError(f"{label} is empty. Give some text.")
+        if outside := [token for token in ids if not 0 <= token < self._vocab_size]:
+            raise UserError(
+                f"{label} has the token id {outside[0]}, but the model's vocabulary has {self._vocab_size} entries. "
+                "Use the model's own tokenizer."
+            )
+        if len(ids) + spare > self.context_length:
+            raise UserError(
+                f"{label} has {len(ids):,} tokens, and the context of {self.context_length:,} has room for "
+                f"{self.context_length - spare:,}. Shorten it, or raise --seq-length."
+            )
+        return ids
+
+    def encode_chat(self, messages: Conversation, label: str) -> list[int]:
+        if not messages or not str(messages[-1].get("content") or "").strip():
+            raise UserError(f"{label} is empty. Give some text.")
+        try:
+            return self.chat_encoder.prompt([dict(message) for message in messages])
+        except BadRecord as error:
+            raise UserError(f"{label}: {error}.") from error
