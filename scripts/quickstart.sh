@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Continues pretraining SmolLM2-135M over two ranks, and shows the validation loss before and after. Then fine-tunes
-# the result with QLoRA over two pipeline stages, and exports it as a Hugging Face model.
+# the result with QLoRA over two pipeline stages, exports it, and shows an answer before and after.
 #   scripts/quickstart.sh [FILE] [FLAGS]
 # FILE is text or JSON Lines; without it, the text is Python's language reference. FLAGS go to `mindspeed-llm pretrain`.
 set -euo pipefail
@@ -56,18 +56,23 @@ echo
 mindspeed-llm finetune --nproc 2 --device "$device" --pipeline-model-parallel-size 2 \
     --load "$run/checkpoint" --data-path "$run/questions.jsonl" --split 80,20,0 --qlora \
     --micro-batch-size 2 --global-batch-size 8 --epochs 1 --lr 1e-3 \
+    --sample-prompt "What does math.sqrt do?" --sample-tokens 24 \
     --eval-at-start --metrics-file "$run/qlora-metrics.jsonl" --save "$run/qlora"
 mindspeed-llm export --load "$run/qlora" --output "$run/model"
+
+echo
+echo "The Hugging Face model is in $run/model, beside the checkpoints and metrics. To talk to it:"
+printf '  %q chat --hf-model %q\n' "$venv/bin/mindspeed-llm" "$run/model"
 
 python - "$run" <<'PYTHON'
 import json, sys
 
 print()
 for what, name in (("Pretraining", "metrics"), ("QLoRA", "qlora-metrics")):
-    lines = map(json.loads, open(f"{sys.argv[1]}/{name}.jsonl"))
+    lines = [json.loads(line) for line in open(f"{sys.argv[1]}/{name}.jsonl")]
     losses = [line["validation_loss"] for line in lines if "validation_loss" in line]
     if len(losses) > 1:
         print(f"{what}: validation loss {losses[0]:.4f} before, {losses[-1]:.4f} after.")
+before, *_, after = (line for line in lines if "text" in line)
+print(f"\nAsked {before['prompt']!r}\n  before QLoRA: {before['text']!r}\n  after QLoRA:  {after['text']!r}")
 PYTHON
-echo "The Hugging Face model is in $run/model, beside the checkpoints and metrics. To score other data with it:"
-printf '  %q evaluate --hf-model %q --data-path FILE\n' "$venv/bin/mindspeed-llm" "$run/model"

@@ -174,7 +174,7 @@ PROMPTS = [word for text in tiny.texts(3, seed=4) for word in ("--prompt", text)
             for name, flags in {
                 "bloom": ("--num-beams", 3),
                 "gpt2": (),
-                "llama-dynamic": (),
+                "llama-dynamic": ("--seq-length", 99),
                 "mixtral": ("--qlora",),
                 "deepseek_v2": (),
             }.items()

@@ -100,7 +100,7 @@ def assert_same_scores(model, folder, tasks, length, *flags, **options):
 @pytest.mark.parametrize("as_chat", [False, pytest.param(True, marks=pytest.mark.long)], ids=["plain", "chat"])
 def test_each_kind_of_task_on_a_tiny_model(tmp_path, as_chat):
     draw, model = random.Random(0), tiny.save_llama(tmp_path / "model")
-    (model / "chat_template.jinja").write_text(tuning.TEMPLATE)
+    (model / "chat_template.jinja").write_text(tuning.TEMPLATE.replace("w2{% endif", "w2 {% endif"))
     records = [
         {
             "question": text,

@@ -79,7 +79,8 @@ def plan(arguments: Arguments) -> Plan:
     hf_model = HfModel(args.hf_model) if args.hf_model else None
     model_flags.adopt_model(arguments, hf_model, start.checkpoint)
     adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
-    context = args.seq_length = args.seq_length or context_length(vars(args))
+    args.max_position_embeddings = context_length(vars(args))
+    context = args.seq_length = args.seq_length or args.max_position_embeddings
     _check(arguments)
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)

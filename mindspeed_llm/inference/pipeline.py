@@ -55,13 +55,16 @@ class Pipeline:
             yield
             self._finish_sending()
 
-    def forward(self, rows: Rows, starts: Sequence[int] = (), cache: KeyValueCache | None = None) -> Tensor | None:
+    def forward(
+        self, rows: Rows, starts: Sequence[int] = (), cache: KeyValueCache | None = None, *, unseen: int = 0
+    ) -> Tensor | None:
         """On the last stage, returns the [token, width] states that go into the head.
 
         Args:
             starts: The position of each row's first token, if not 0.
+            unseen: How many tokens of each sequence follow its row. Dynamic rope counts them.
         """
-        inputs, output = self._inputs(rows, starts or [0] * len(rows), cache), None
+        inputs, output = self._inputs(rows, starts or [0] * len(rows), cache, unseen), None
         tokens = inputs["input_ids"].size(1)
         for stage in self.stages:
             if not stage.pre_process:
@@ -76,7 +79,7 @@ class Pipeline:
 
     def idle(self) -> None:
         """A pass on nothing, for the sake of the other copies' tokens that this rank's experts must serve."""
-        inputs = self._inputs([[0]], [0], None)
+        inputs = self._inputs([[0]], [0], None, 0)
         for stage in self.stages:
             stage.set_input_tensor(None if stage.pre_process else self._states(self._shards).zero_())
             stage(**inputs)
@@ -93,12 +96,11 @@ class Pipeline:
         weight = stage.shared_embedding_or_output_weight() if stage.share_embeddings_and_output_weights else None
         return getattr(stage.output_layer, method)(*args, weight)
 
-    def _inputs(self, rows: Rows, starts: Sequence[int], cache: KeyValueCache | None) -> dict[str, Any]:
+    def _inputs(self, rows: Rows, starts: Sequence[int], cache: KeyValueCache | None, unseen: int) -> dict[str, Any]:
         if padding := -sum(map(len, rows)) % self._shards:
             rows, starts = [*rows, *[[0]] * padding], [*starts, *[0] * padding]
         spans = [range(start, start + len(row)) for row, start in zip(rows, starts, strict=True)]
-        # Without a cache the rows are being scored, and their last token is no input.
-        ends = ([span.stop + (cache is None)] * len(span) for span in spans)
+        ends = ([span.stop + unseen] * len(span) for span in spans)
         where = device.current().torch_device()
         table = torch.tensor([[list(itertools.chain(*each))] for each in (rows, spans, ends)])
         tokens, positions, lengths = table.to(where, non_blocking=True)

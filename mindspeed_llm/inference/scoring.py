@@ -28,13 +28,15 @@ class Score:
         return sum(self.token_log_probs)
 
 
-def _passes(pipeline: Pipeline, rows: Sequence[list[int]], batch_size: int) -> Iterator[tuple[Sequence[int], Any]]:
+def _passes(
+    pipeline: Pipeline, rows: Sequence[list[int]], batch_size: int, unseen: int = 0
+) -> Iterator[tuple[Sequence[int], Any]]:
     """For each of this copy's batches, the rows' numbers and the result of its pass."""
     ranks, order = pipeline.ranks, sorted(range(len(rows)), key=lambda number: -len(rows[number]))
     with pipeline.running():
         for turn in itertools.batched(order, batch_size * ranks.copies):
             if numbers := turn[ranks.copy :: ranks.copies]:
-                yield numbers, pipeline.forward([rows[number] for number in numbers])
+                yield numbers, pipeline.forward([rows[number] for number in numbers], unseen=unseen)
             elif pipeline.shares_experts:
                 pipeline.idle()
 
@@ -42,7 +44,7 @@ def _passes(pipeline: Pipeline, rows: Sequence[list[int]], batch_size: int) -> I
 def score(pipeline: Pipeline, rows: Sequence[list[int]], counts: Sequence[int], batch_size: int) -> list[Score]:
     """Of each row's last tokens, as many as its count says. Only those meet the head."""
     found: dict[int, Score] = {}
-    for numbers, states in _passes(pipeline, [row[:-1] for row in rows], batch_size):
+    for numbers, states in _passes(pipeline, [row[:-1] for row in rows], batch_size, unseen=1):
         if states is None:
             continue
         sizes, parts = (
