@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mindspeed_llm import device
+from mindspeed_llm.cli import quiet
 from mindspeed_llm.cli.flags import job_parser
 
 if TYPE_CHECKING:
@@ -23,8 +24,6 @@ def load(*flags: object, **options: Any) -> "LanguageModel":
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
             words.append(flag if value is True else f"{flag}={text}")
     device.select(job_parser("evaluate").parse_known_args(words)[0].device)
-    from mindspeed_llm.cli import quiet
-
     with quiet.prints_held_back(enabled="--verbose" not in words):
         from mindspeed_llm.cli import serving
         from mindspeed_llm.cli.arguments import Arguments

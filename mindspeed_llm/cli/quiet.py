@@ -16,7 +16,8 @@ from mindspeed_llm.errors import UserError
 _KNOWN_NOISE = re.compile(
     r"Transformer[ _-]?Engine|Apex|is experimental|GPTModel IS DEPRECATED|RerunStateMachine|one_logger|"
     r"pad token id in the tokenizer collides|when skipping training|overlap_p2p_comm|pin_memory|"
-    r"Overwriting old incomplete|Loading distributed optimizer|using the device under current context",
+    r"Overwriting old incomplete|Loading distributed optimizer|Could not determine rank|"
+    r"using the device under current context",
     re.IGNORECASE,
 )
 # What log parsers read. On a terminal, the progress bar stands in for it.
@@ -64,6 +65,12 @@ def prints_held_back(*, enabled: bool) -> Iterator[None]:
         if enabled:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", message=rf"(?s).*({_KNOWN_NOISE.pattern})")
+            for name in ("megatron", "torch.utils.cpp_extension"):
+                stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+                logging.getLogger(name).setLevel(logging.ERROR)
+            # Megatron's import sends every library's INFO lines to standard output, unless it finds a handler.
+            logging.root.addHandler(placeholder := logging.NullHandler())
+            stack.callback(logging.root.removeHandler, placeholder)
             stack.enter_context(contextlib.redirect_stdout(_FilteredStream(sys.stdout)))
         yield
 

@@ -120,6 +120,10 @@ class Device(ABC):
             return torch.mm(a, b)
         return torch.mm(a, b, out=out) if out.dtype == dtype else out.copy_(torch.mm(a, b))
 
+    def few_rows_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x @ weight.T` where reading the weight is most of the work, as in generating. Has no autograd."""
+        return F.linear(x, weight)
+
     def add_matmul(self, total: Tensor, a: Tensor, b: Tensor) -> None:
         """`total += a @ b`, where `total` may be of another type."""
         dtype = self.product_dtype(a.dtype)

@@ -1,6 +1,7 @@
 """The CPU, with gloo between ranks."""
 
 import functools
+import math
 import platform
 import resource
 import sys
@@ -13,6 +14,8 @@ from torch import Tensor
 from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device
+
+_FEW_ROWS = 16  # Up to here, widening a 16-bit weight costs more than it saves.
 
 
 class Cpu(Device):
@@ -57,6 +60,14 @@ class Cpu(Device):
             return torch.float32
         return dtype
 
+    def few_rows_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        parts = math.gcd(torch.get_num_threads(), len(weight))
+        if x.dtype != torch.float32:
+            return super().few_rows_linear(x, weight) if len(x) <= _FEW_ROWS else self.matmul(x, weight.t()).type_as(x)
+        # With the weight on the left, in a part for each thread. BLAS would repack it, or leave it to one thread.
+        products = torch.bmm(weight.view(parts, -1, weight.size(1)), x.t().expand(parts, -1, -1))
+        return products.view(len(weight), -1).t().contiguous()
+
     def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         if not rule.needs_mask(query.size(2), key.size(2)) and self.product_dtype(query.dtype) != query.dtype:
             causal = rule.causal and query.size(2) > 1
@@ -64,6 +75,8 @@ class Cpu(Device):
         return super()._flash_attention(query, key, value, rule)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if torch.is_inference_mode_enabled():  # Ours only saves memory for backward.
+            return super().rms_norm(x, weight, eps)
         return cpu_kernels.RMSNorm.apply(x, weight, eps)
 
     def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:

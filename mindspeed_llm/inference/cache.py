@@ -50,19 +50,24 @@ class KeyValueCache:
         if self._prompt_places is not None:
             self._keep_prompts(layer_number, (key, value), self._prompt_places, rule.window)
             return None
-        layer, rows = self._layers[layer_number], len(self._starts)
-        first = self._first_seen(self._columns - 1, rule.window)
+        rows = len(self._starts)
+        output = self.step(layer_number, query[:rows].unflatten(1, (key.size(1), -1)), key[:rows], value[:rows], rule)
+        # Sequence parallelism adds tokens that belong to no row.
+        return torch.nn.functional.pad(output.flatten(1), (0, 0, 0, len(query) - rows))
+
+    @property
+    def has_prompts(self) -> bool:
+        return self._prompt_places is None
+
+    def step(self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        """For [row, query group, head, width] queries, and one key and value for each group."""
+        layer, first = self._layers[layer_number], self._first_seen(self._columns - 1, rule.window)
         if self._columns - layer.first > layer.tensors[0].size(2):
             self._make_room(layer, first, self._columns - 1)
-        seen = [each[:, :, first - layer.first : self._columns - layer.first] for each in layer.tensors]
-        seen[0][:, :, -1], seen[1][:, :, -1] = key[:rows], value[:rows]
-        output = _attend(query[:rows], seen[0], seen[1], self._hidden_columns(first), rule)
-        # Sequence parallelism adds tokens that belong to no row.
-        return (
-            output
-            if len(query) == rows
-            else torch.cat([output, output.new_zeros(len(query) - rows, *output.shape[1:])])
-        )
+        keys, values = (each.narrow(2, first - layer.first, self._columns - first) for each in layer.tensors)
+        keys.select(2, -1).copy_(key)
+        values.select(2, -1).copy_(value)
+        return _attend(query, keys, values, self._hidden_columns(first), rule)
 
     def _first_seen(self, column: int, window: int | None) -> int:
         return max(min(self._starts), 0 if window is None else column - window)
@@ -101,15 +106,15 @@ def _with_room(used: Tensor, columns: int) -> Tensor:
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, rule: AttentionRule) -> Tensor:
-    """Plain products, with a group's heads as their rows. Flash kernels gain little on one query, and some would be
-    built anew for every length."""
-    rows, groups, columns, width = keys.shape
-    dtype = device.current().product_dtype(query.dtype)
-    scores = ((query.reshape(rows, groups, -1, width).to(dtype) * rule.scale) @ keys.to(dtype).mT).float()
+    """Plain products: flash kernels gain little on one query, and some would be built anew for every length."""
+    if (dtype := device.current().product_dtype(query.dtype)) != query.dtype:
+        return _attend(query.to(dtype), keys.to(dtype), values.to(dtype), hidden, rule).to(query.dtype)
+    scores = (query * rule.scale) @ keys.mT
     if rule.softcap is not None:
-        scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
+        scores = scores.float().div_(rule.softcap).tanh_().mul_(rule.softcap)
     if rule.slopes is not None:
-        scores += rule.slopes.view(groups, -1, 1) * torch.arange(1 - columns, 1, device=scores.device)
+        behind = torch.arange(1 - keys.size(2), 1, device=scores.device)
+        scores = scores + rule.slopes.view(keys.size(1), -1, 1) * behind
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
-    return (scores.softmax(-1).to(dtype) @ values.to(dtype)).flatten(1, 2).to(query.dtype)
+    return scores.softmax(-1).type_as(values) @ values

@@ -13,6 +13,7 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.inference import direct
 from mindspeed_llm.inference.cache import KeyValueCache
 from mindspeed_llm.inference.ranks import current_ranks
 from mindspeed_llm.layers.attention import PackedLengths
@@ -39,6 +40,7 @@ class Pipeline:
         self._table: Any = None
         self._angles: Any = None
         self._sending: Any = None
+        self._direct: Any = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -52,6 +54,8 @@ class Pipeline:
                 # Megatron takes angles that have a row for each token as they are, so tokens can be at any position.
                 rotary.forward = lambda *args, **kwargs: self._angles
                 restoring.callback(delattr, rotary, "forward")
+            if all(map(direct.suits, self.stages)):
+                self._direct = {stage: list(map(direct.DirectLayer, stage.decoder.layers)) for stage in self.stages}
             yield
             self._finish_sending()
 
@@ -70,7 +74,8 @@ class Pipeline:
             if not stage.pre_process:
                 stage.set_input_tensor(received := self._states(tokens))
                 dist.recv(received, self._neighbour(-1), self._group)
-            output = stage(**inputs)
+            is_direct = self._direct is not None and cache is not None and cache.has_prompts
+            output = self._step_directly(stage, inputs) if is_direct else stage(**inputs)
             if not stage.post_process:
                 self._finish_sending()
                 sent = output.contiguous()
@@ -95,6 +100,22 @@ class Pipeline:
         stage = self.stages[-1]
         weight = stage.shared_embedding_or_output_weight() if stage.share_embeddings_and_output_weights else None
         return getattr(stage.output_layer, method)(*args, weight)
+
+    @torch.inference_mode()
+    def _step_directly(self, stage: Any, inputs: dict[str, Any]) -> Tensor:
+        x = (
+            stage.embedding(inputs["input_ids"], inputs["position_ids"])
+            if stage.pre_process
+            else stage.decoder.input_tensor
+        )
+        x, turn = x.squeeze(1), None
+        if self._rotaries:
+            angles = self._angles[0] if isinstance(self._angles, tuple) else self._angles
+            turn = angles.cos().type_as(x), angles.sin().type_as(x)
+        for layer in self._direct[stage]:
+            x = layer(x, turn, inputs["packed_seq_params"].cache)
+        norm = stage.decoder.final_layernorm
+        return (x if norm is None else norm(x)).unsqueeze(1)
 
     def _inputs(self, rows: Rows, starts: Sequence[int], cache: KeyValueCache | None, unseen: int) -> dict[str, Any]:
         if padding := -sum(map(len, rows)) % self._shards:

@@ -87,6 +87,17 @@ class FlashAttention(torch.nn.Module):
                 parallel_state.get_tensor_model_parallel_rank()
             ]
 
+    def rule(self, width: int, *, causal: bool = True, visible: Tensor | None = None) -> AttentionRule:
+        return AttentionRule(
+            scale=width**-0.5 if self.softmax_scale is None else self.softmax_scale,
+            causal=causal or self.window is not None,
+            window=self.window,
+            visible=visible,
+            dropout=self.dropout if self.training else 0.0,
+            softcap=self.config.attn_logit_softcapping,
+            slopes=self.slopes,
+        )
+
     def forward(
         self,
         query: Tensor,
@@ -104,22 +115,13 @@ class FlashAttention(torch.nn.Module):
         if attention_bias is not None:
             raise NotImplementedError("FlashAttention takes no attention bias")
         value = value.contiguous()  # As a view, it would keep the whole QKV projection alive until backward.
-        dropout = self.dropout if self.training else 0.0
         causal = attention_mask is None and (attn_mask_type or self.attn_mask_type) == AttnMaskType.causal
-        rule = AttentionRule(
-            scale=query.size(-1) ** -0.5 if self.softmax_scale is None else self.softmax_scale,
-            causal=causal or self.window is not None,
-            window=self.window,
-            visible=None if attention_mask is None else ~attention_mask,
-            dropout=dropout,
-            softcap=self.config.attn_logit_softcapping,
-            slopes=self.slopes,
-        )
+        rule = self.rule(query.size(-1), causal=causal, visible=None if attention_mask is None else ~attention_mask)
         cache = getattr(packed_seq_params, "cache", None)
         if cache is not None and (output := cache.attend(self.layer_number, query, key, value, rule)) is not None:
             return output.flatten(1)
         # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
-        own_stream = dropout > 0 and not self.config.sequence_parallel
+        own_stream = rule.dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():
             if packed_seq_params is not None:
                 return _attend_packed(query, key, value, packed_seq_params, rule).flatten(1).contiguous()

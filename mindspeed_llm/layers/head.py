@@ -86,10 +86,10 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
 
     def whole_logits(self, states: Tensor, weight: Tensor | None = None) -> Tensor:
         """For [token, width] states that all ranks hold: fp32 logits of the whole vocabulary, without its padding."""
-        options = {"bias": self.bias, "allreduce_dgrad": False, "sequence_parallel": False}
-        logits = self._forward_impl(states, self._checked(weight), **options)
+        logits = device.current().few_rows_linear(states, self._checked(weight))
+        logits = logits if self.bias is None else logits + self.bias
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.tp_group)
-        return whole[:, : self.vocab_size].float()
+        return self._reshaped(whole[:, : self.vocab_size].float())
 
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, *args: Any, _loss: Any = None, **kwargs: Any
@@ -101,15 +101,17 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         head = self.head
-        logits = parallel_linear(input, weight, slices=head.slices or 1, **options)
-        if head.multiplier != 1:
-            logits = logits * head.multiplier
-        if head.softcap:
-            logits = torch.tanh(logits / head.softcap) * head.softcap
+        logits = self._reshaped(parallel_linear(input, weight, slices=head.slices or 1, **options))
         if head.real_rows < logits.size(-1):
             padding = torch.arange(logits.size(-1), device=logits.device) >= head.real_rows
             logits = logits.masked_fill(padding, -math.inf)
         return logits
+
+    def _reshaped(self, logits: Tensor) -> Tensor:
+        head = self.head
+        if head.multiplier != 1:
+            logits = logits * head.multiplier
+        return torch.tanh(logits / head.softcap) * head.softcap if head.softcap else logits
 
     def _checked(self, weight: Tensor | None) -> Tensor:
         weight = self.weight if weight is None else weight

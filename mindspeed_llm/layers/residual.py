@@ -24,10 +24,11 @@ class ResidualBranch(torch.nn.Module):
     def forward(self, training: bool, fused: bool) -> Callable[..., Tensor]:
         return functools.partial(self._add, get_bias_dropout_add(training, fused))
 
-    def _add(self, add: Any, block: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
-        output, bias = block
-        if bias is not None:
-            output = output + bias
+    def shaped(self, output: Tensor) -> Tensor:
         if self.norm is not None:
             output = self.norm(output)
-        return add((output if self.multiplier == 1 else output * self.multiplier, None), residual, dropout)
+        return output if self.multiplier == 1 else output * self.multiplier
+
+    def _add(self, add: Any, block: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
+        output, bias = block
+        return add((self.shaped(output if bias is None else output + bias), None), residual, dropout)
