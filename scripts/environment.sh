@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/${venv_name:-.venv}
+unset PYTHONDONTWRITEBYTECODE  # Without bytecode, every start takes three times as long.
 
 is_recent() {
     "$1" -c 'import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 12))' >/dev/null 2>&1
@@ -53,7 +54,10 @@ fi
 if ! cmp -s "$root/pyproject.toml" "$venv/installed-pyproject.toml"; then
     echo "Installing into ${venv##*/}. The first time, PyTorch makes this a download of several GB."
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
-    "$venv/bin/python" -m pip install --quiet --editable "$root[test]" ${pinned:+"$pinned"}
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root[test]" ${pinned:+"$pinned"}
+    # Compiling only what is imported saves minutes.
+    MINDSPEED_LLM_DEVICE=cpu "$venv/bin/python" -c \
+        'import mindspeed_llm.cli.jobs, megatron.core.tokenizers.text.libraries, peft' >/dev/null 2>&1 || true
     cp "$root/pyproject.toml" "$venv/installed-pyproject.toml"
 fi
 

@@ -9,10 +9,12 @@ os.environ.setdefault("MINDSPEED_LLM_DEVICE", "cpu")
 
 import pytest
 
+import mindspeed_llm.cli.generate
 import mindspeed_llm.cli.jobs  # noqa: F401
 from mindspeed_llm.layers import nf4
 from tests.support import families, tiny, tuning
 from tests.support.accelerator import Accelerator
+from tests.support.forking import parse_flags_once
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,6 +24,7 @@ def _warm_process(tmp_path_factory):
 
     nf4.quantize(torch.ones(1, 64))  # Imports bitsandbytes the way that fetches nothing, before any oracle does.
 
+    parse_flags_once()
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

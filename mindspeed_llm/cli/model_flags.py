@@ -1,8 +1,9 @@
 """The model's flags: taken from a checkpoint or a Hugging Face config, and checked against the command line."""
 
+import fnmatch
 import json
+import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from mindspeed_llm.cli.arguments import Arguments, plain
@@ -43,8 +44,8 @@ _TOKENIZER = (
 
 
 def _matching(arguments: Arguments, patterns: str) -> dict[str, Any]:
-    values = vars(arguments.args).items()
-    return {name: plain(value) for name, value in values if any(fnmatchcase(name, each) for each in patterns.split())}
+    matches = re.compile("|".join(map(fnmatch.translate, patterns.split()))).match
+    return {name: plain(value) for name, value in vars(arguments.args).items() if matches(name)}
 
 
 def architecture_of(arguments: Arguments) -> dict[str, Any]:

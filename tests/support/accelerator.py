@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.forking import fork_ranks, parse_flags_once
+
 ROOT = Path(__file__).parents[2]
 REAL = os.environ.get("TEST_ACCELERATOR")
 LAUNCHERS = {"pretrain": "pretrain_gpt.py", "finetune": "posttrain_gpt.py", "evaluate": "evaluation.py"}
@@ -74,7 +76,7 @@ def _serve():
         for name in ("mindspeed_llm.cli.jobs", "megatron.core.tokenizers.text.libraries", "torch.utils.tensorboard"):
             importlib.import_module(name)
         importlib.import_module("mindspeed_llm.layers.nf4")._bitsandbytes()
-    from tests.support.forking import fork_ranks
+        parse_flags_once()
 
     for line in sys.stdin:
         request = json.loads(line)

@@ -22,6 +22,24 @@ class Outcome:
     stderr: str
 
 
+def parse_flags_once():
+    """Megatron parses its own source for each flag's help, which would be a quarter of every tiny run."""
+    from megatron.training.argument_utils import ArgumentGroupFactory
+
+    from mindspeed_llm.cli import model_flags
+    from mindspeed_llm.cli.arguments import Arguments
+
+    original, known = ArgumentGroupFactory._get_field_docstrings, {}
+
+    def remembered(factory, config_class):
+        if config_class not in known:
+            known[config_class] = original(factory, config_class)
+        return dict(known[config_class])
+
+    ArgumentGroupFactory._get_field_docstrings = remembered
+    model_flags.architecture_of(Arguments([]))
+
+
 def fork_ranks(function, ranks):
     """As under torchrun, the first rank to fail ends the others."""
     with tempfile.TemporaryDirectory() as name, socket.socket() as probe:
