@@ -19,8 +19,12 @@ from mindspeed_llm.inference.cache import KeyValueCache
 from mindspeed_llm.layers.mlp import SwiGLUMLP
 from mindspeed_llm.layers.parallel_linear import FastColumnParallelLinear, FastRowParallelLinear
 from mindspeed_llm.layers.residual import ResidualBranch
+from mindspeed_llm.peft.linears import AdaptedColumnParallelLinear, AdaptedRowParallelLinear
 
 type Step = Callable[[Tensor], Tensor]
+
+_COLUMNS = (FastColumnParallelLinear, AdaptedColumnParallelLinear)
+_ROWS = (FastRowParallelLinear, AdaptedRowParallelLinear)
 
 
 def suits(stage: Any) -> bool:
@@ -78,13 +82,17 @@ def _through(module: Any) -> Step:
 
 
 def _linear(module: Any) -> Step:
-    if type(module) not in (FastColumnParallelLinear, FastRowParallelLinear):
+    if type(module) not in (*_COLUMNS, *_ROWS):
         return _through(module)
     linear, weight, bias, group = device.current().few_rows_linear, module.weight, module.bias, module.tp_group
-    is_partial = isinstance(module, FastRowParallelLinear) and group.size() > 1
+    is_partial = type(module) in _ROWS and group.size() > 1
+    quantized, adapter = getattr(module, "quantized", None), getattr(module, "adapter", None)
+    factors = adapter and adapter(weight)  # Without dropout they do not depend on the input.
 
     def step(x: Tensor) -> Tensor:
-        output = linear(x, weight)
+        output = linear(x, weight if quantized is None else quantized.dense().type_as(x))
+        if factors is not None:
+            output.addmm_(x @ factors.down.t(), factors.up.t(), alpha=factors.scale)
         if is_partial:
             dist.all_reduce(output, group=group)
         return output if bias is None else output.add_(bias)
