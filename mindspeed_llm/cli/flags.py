@@ -15,6 +15,7 @@ COMMANDS = {
     "chat": "talk to a model through its chat template",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
     "preprocess": "tokenise data ahead of time, and show what would be trained",
+    "report": "draw runs' metrics side by side, as one HTML page",
     "doctor": "check the installation, and with --self-test the device's kernels",
     "patches": "list each patch to Megatron, and its state",
 }
@@ -205,6 +206,13 @@ def preprocess_parser() -> Parser:
     add("--seq-length", type=positive, metavar="N", help="count and show samples as training would cut them")
     _add_sample_flags(add)
     add("--verbose", action="store_true", help="show tracebacks")
+    return parser
+
+
+def report_parser() -> Parser:
+    parser = Parser("report")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a --metrics-file, or a folder with a metrics.jsonl")
+    parser.add_argument("--output", default="report.html", metavar="FILE", help="(default: report.html)")
     return parser
 
 

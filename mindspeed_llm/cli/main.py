@@ -34,6 +34,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             from mindspeed_llm.cli import doctor
 
             sys.exit(doctor.run(flags.doctor_parser().parse_args(words[1:])))
+        elif command == "report":
+            from mindspeed_llm.cli import report
+
+            report.run(flags.report_parser().parse_args(words[1:]))
         elif command in ("export", "preprocess"):
             _run_tool(command, words[1:])
         else:

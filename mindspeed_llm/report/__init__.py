@@ -1,0 +1,1 @@
+"""One HTML page from metrics files. Needs only the standard library."""
