@@ -15,6 +15,7 @@ from mindspeed_llm.hf import adapters, writing
 from mindspeed_llm.hf.config import Inexpressible, describe, implied, with_context_length
 from mindspeed_llm.hf.model import token_ids
 from mindspeed_llm.layers.placement import Placement
+from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.parameters import EMBEDDING
 from mindspeed_llm.models.weight import Weight
 from mindspeed_llm.peft.quantized import QuantizedShard
@@ -50,10 +51,17 @@ class Exporter:
         try:
             self._family, self._config = describe(architecture, megatron_defaults, self._files.get("config.json"))
         except Inexpressible as fault:
+            settings = " and ".join(f"its {name} is {architecture.get(name)}" for name in fault.arguments[:3])
+            nearest = "" if self._files else ", and no other family comes nearer"
             raise UserError(
-                f"--load {checkpoint.folder}: its {fault.argument} is {architecture.get(fault.argument)}, which a "
-                f"Hugging Face {fault.model_type} model cannot express. Keep using the checkpoint itself."
+                f"--load {checkpoint.folder}: {settings}, which a Hugging Face {fault.model_type} model cannot "
+                f"express{nearest}. Keep using the checkpoint itself."
             ) from fault
+        if architecture["num_experts"] and reroutes(self._record.training["moe_router_load_balancing_type"]):
+            raise UserError(
+                f"--load {checkpoint.folder}: no Hugging Face model chooses experts as its "
+                "--moe-router-load-balancing-type does. Keep using the checkpoint itself."
+            )
         if not self._files:
             self._config |= self._token_ids()
         self._weights = self._family.weights_of(architecture).values()
@@ -72,6 +80,13 @@ class Exporter:
             )
         if self.adapter.fused != adapters.fused_linears(self._weights):
             raise UserError(f"--adapter: PEFT cannot put these adapters on a {self._family.model_type}. Leave it out.")
+        targets = set(self.adapter.targets)
+        has_experts = any(weight.parameter.expert is not None for weight in self._weights)
+        if has_experts and targets & {"gate_proj", "up_proj"} and not targets >= {"gate_proj", "up_proj", "down_proj"}:
+            raise UserError(
+                "--adapter: PEFT drops the factors of experts' gate and up projections unless all three are adapted. "
+                "Leave it out, for a merged model."
+            )
         tensors = adapters.peft_tensors(self._weights, self.adapter, lambda name: self._stored.whole(name).to(dtype))
         writing.write_tensors(folder / adapters.WEIGHTS_FILE, tensors)
         base = self._record.base["location"] if self._record.base["kind"] != StoredWeights.kind else None

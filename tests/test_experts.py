@@ -90,3 +90,11 @@ def test_a_routers_bias_stays_exact_in_bf16(family_model, corpus, tmp_path):
 def test_what_cannot_work_is_refused(family_model, corpus, flags, says):
     model = families.flags(family_model("deepseek_v3"))
     assert_refused("pretrain", *model, "--data-path", corpus, "--train-iters", 1, *flags, says=says)
+
+
+@pytest.mark.long
+def test_a_checkpoint_remembers_sinkhorn_routing_and_is_not_exported(scratch, corpus, tmp_path):
+    sinkhorn, scoring = ("--moe-router-load-balancing-type", "sinkhorn"), ("--load", tmp_path, "--data-path", corpus)
+    pretrain(*scratch, *sinkhorn, "--save", tmp_path)
+    assert evaluate(*scoring) == evaluate(*scoring, *sinkhorn) != evaluate(*scoring, sinkhorn[0], "none")
+    assert_refused("export", "--load", tmp_path, "--output", tmp_path / "model", says="chooses experts")

@@ -15,6 +15,7 @@ from tests.support.commands import (
     SHARDED,
     SP,
     TP2,
+    assert_refused,
     evaluate,
     export,
     long,
@@ -98,6 +99,7 @@ def test_other_layouts(assert_equals_transformers, family_model, name, ranks, fl
         long("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 28, "v_head_dim": 24}),
         long("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []}),
         long("mixtral", {"num_experts_per_tok": 1}),
+        ("llama", {"original_max_position_embeddings": 64}),
         long("granitemoehybrid", {"position_embedding_type": "nope"}),
         long("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
         long("qwen3", {"attention_bias": True}),
@@ -186,3 +188,30 @@ def test_dynamic_rope_goes_by_each_records_own_length(family_model, tmp_path):
     scores = torch.cat([families.logits(model, torch.tensor([row]))[0] for row in rows])
     loss = torch.nn.functional.cross_entropy(scores, torch.tensor([token for row in rows for token in row[1:]]))
     assert result["loss"] == pytest.approx(loss.item(), rel=0, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "says"),
+    [
+        ("qwen2", ("--use-rotary-position-embeddings",), "contradicts the model, whose positions are yarn"),
+        ("gemma2", ("--squared-relu",), "contradicts the config.json"),
+        ("gemma2", ("--rotary-scaling-factor", 4), "would be ignored"),
+        ("bloom", ("--use-rope-scaling",), "would be ignored"),
+        ("gpt2", ("--seq-length", 129), "past the model's 128 learned positions"),
+        ("mixtral", ("--moe-router-load-balancing-type", "sinkhorn"), "how the model chooses its experts"),
+    ],
+)
+def test_a_flag_cannot_change_a_model_behind_its_config(family_model, corpus, name, flags, says):
+    assert_refused("evaluate", *families.flags(family_model(name)), "--data-path", corpus, *flags, says=says)
+
+
+@pytest.mark.parametrize("name", ["granitemoehybrid", long("qwen2"), long("deepseek_v3"), long("llama-dynamic")])
+def test_a_changed_rope_is_exported(family_model, batch, corpus, tmp_path, name):
+    run = ("--data-path", corpus, *STEP, "--lr", 0)
+    pretrain(*families.flags(family_model(name)), *run, "--save", tmp_path / "first")
+    changed = pretrain(
+        "--load", tmp_path / "first", "--finetune", "--rotary-base", 20, *run, "--save", tmp_path / "out"
+    )
+    model = families.load(export(tmp_path / "out", tmp_path / "model"))
+    assert model.config.rope_parameters["rope_theta"] == 20
+    assert changed.series("loss") == pytest.approx([families.text_loss(model, batch).item()], rel=0, abs=1e-5)

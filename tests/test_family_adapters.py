@@ -14,6 +14,7 @@ from tests.support.commands import (
     SGD_RATE,
     SP,
     TP2,
+    assert_refused,
     assert_same_run,
     export,
     finetune,
@@ -121,3 +122,9 @@ def test_dpo_with_experts_equals_one_process(family_model, pairs, flags):
     expected = finetune(*run)
     assert expected.series("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     assert_same_run(finetune(*run, *EP2, ranks=2), expected)
+
+
+def test_an_adapter_that_peft_would_misread_is_not_exported(family_model, data, tmp_path):
+    targets = ("--lora-r", 2, "--lora-target-modules", "w1", "w3")
+    finetune(*families.flags(family_model("mixtral")), *targets, *data, "--save", tmp_path / "out")
+    assert_refused("export", "--load", tmp_path / "out", "--output", tmp_path / "a", "--adapter", says="PEFT drops")

@@ -67,6 +67,10 @@ def _check_experts_divide(arguments: Arguments) -> None:
     args = arguments.args
     ranks, units = args.expert_model_parallel_size, args.moe_ffn_hidden_size or args.ffn_hidden_size or 0
     name = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else "tensor_model_parallel_size"
+    if args.moe_router_topk > args.num_experts:
+        raise UserError(
+            f"each token is to have {args.moe_router_topk} of {args.num_experts} experts. Lower --moe-router-topk."
+        )
     if args.num_experts % ranks:
         raise UserError(f"{_EXPERT} {ranks} does not divide the {args.num_experts} experts. Use a size that does.")
     if units % getattr(args, name):

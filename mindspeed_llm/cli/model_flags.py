@@ -9,6 +9,7 @@ from typing import Any
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.families import all_families
 from mindspeed_llm.models.weight import Weight
 from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
@@ -94,6 +95,8 @@ def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Chec
             _adopt(arguments, {"max_position_embeddings": record.defaults["max_position_embeddings"]}, source)
     if arguments.given("hidden_dropout"):
         args.embedding_dropout = None
+    if hf_model or record:
+        _refuse_late_changes(arguments, hf_model, record)
     missing = [name for name in ("num_layers", "hidden_size", "num_attention_heads") if getattr(args, name) is None]
     if missing:
         flags = ", ".join(map(arguments.flag, missing))
@@ -101,6 +104,27 @@ def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Chec
             f"there is no model to run. Give --hf-model, or --load with one of our checkpoints, or {flags}."
         )
     _choose_tokenizer(arguments, hf_model, checkpoint)
+
+
+def _refuse_late_changes(arguments: Arguments, hf_model: HfModel | None, record: RunRecord | None) -> None:
+    """Flags that would get past the comparison with a model's architecture, or have no effect on it."""
+    args, stored = arguments.args, record.architecture if record else {}
+    positions = args.position_embedding_type
+    if args.use_rotary_position_embeddings and positions != "rope":
+        raise UserError(
+            f"--use-rotary-position-embeddings contradicts the model, whose positions are {positions}. Leave it out."
+        )
+    has_rope = positions in ("rope", "yarn") or args.multi_latent_attention
+    has_yarn = args.rope_type != "rope" if args.multi_latent_attention else positions == "yarn"
+    for name in set(arguments.changed()).intersection(_RETUNABLE):
+        is_idle = not (has_yarn if name == "rotary_scaling_factor" else has_rope)
+        if is_idle and getattr(args, name) != stored.get(name):
+            raise UserError(f"{arguments.flag(name)} would be ignored: this model has no such rope. Leave it out.")
+    balancing = "moe_router_load_balancing_type"
+    if record and reroutes(record.training[balancing]):
+        arguments.default({balancing: record.training[balancing]})
+    elif args.num_experts and reroutes(getattr(args, balancing)) and (hf_model or (record and record.hf_files)):
+        raise UserError(f"{arguments.flag(balancing)} would change how the model chooses its experts. Use a loss.")
 
 
 def _adopt(arguments: Arguments, architecture: Mapping[str, Any], source: str) -> None:

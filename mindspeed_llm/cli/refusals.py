@@ -39,7 +39,8 @@ _REFUSED = {
 
 _NEEDS_TRANSFORMER_ENGINE = (
     "fp4* fp8_* first_last_layers_bf16 te_precision_config_file use_te_activation_func tp_comm_overlap "
-    "use_transformer_engine_op_fuser cpu_offloading_num_layers use_precision_aware_optimizer moe_permute_fusion"
+    "use_transformer_engine_op_fuser cpu_offloading_num_layers use_precision_aware_optimizer moe_permute_fusion "
+    "moe_router_fusion"
 )
 
 

@@ -111,6 +111,8 @@ class PeftAdapter:
         self.base: str | None = config.get("base_model_name_or_path")
 
     def _check(self, config: Mapping[str, Any]) -> None:
+        if config.get("target_parameters"):
+            raise self._error("it adapts fused parameters, as PEFT does with experts. Merge it with PEFT")
         allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_STARTS}
         for field, value in config.items():
             if value not in allowed.get(field, [value]) or (value and field not in _UNDERSTOOD.split()):

@@ -21,8 +21,8 @@ _DEPENDENT = (
 
 
 class Inexpressible(Exception):
-    def __init__(self, argument: str, model_type: str) -> None:
-        self.argument, self.model_type = argument, model_type
+    def __init__(self, arguments: list[str], model_type: str) -> None:
+        self.arguments, self.model_type = arguments, model_type
 
 
 def filled_config(stored: Settings) -> dict[str, Any]:
@@ -32,6 +32,8 @@ def filled_config(stored: Settings) -> dict[str, Any]:
         json.dumps(stored), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
     )
     config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(fields)
+    if getattr(config, "rope_parameters", None):  # As the model does; only now do top-level fields override these.
+        config.standardize_rope_params()
     return config.to_dict() | {alias: getattr(config, alias, None) for alias in config.attribute_map}
 
 
@@ -63,8 +65,8 @@ def describe(a: Settings, defaults: Settings, own: dict[str, Any] | None) -> tup
         if not (names := _unmatched(family, config, a, defaults)):
             return family, config
         faults.append((names, family.model_type))
-    names, model_type = min(faults, key=lambda fault: len(fault[0]), default=(["hidden_size"], "llama"))
-    raise Inexpressible(min(names), model_type)
+    names, model_type = min(faults, key=lambda fault: len(fault[0]), default=(["multi_latent_attention"], "llama"))
+    raise Inexpressible(sorted(names), model_type)
 
 
 def _updated(own: dict[str, Any], a: Settings) -> tuple[Family, dict[str, Any]]:
@@ -78,6 +80,8 @@ def _updated(own: dict[str, Any], a: Settings) -> tuple[Family, dict[str, Any]]:
 def _from_scratch(a: Settings) -> list[tuple[Family, dict[str, Any]]]:
     candidates = []
     for family in sorted(all_families().values(), key=lambda family: family.model_type != "llama"):
+        if family.constants.get("multi_latent_attention", False) != a["multi_latent_attention"]:
+            continue
         # Most families cannot even state a given architecture, and transformers raises errors of many kinds.
         with contextlib.suppress(Exception):
             config = _tidied(family.config(a))

@@ -15,6 +15,11 @@ from mindspeed_llm import device
 from mindspeed_llm.config import Traits
 
 
+def reroutes(balancing: str | list[str]) -> bool:
+    """Whether this --moe-router-load-balancing-type changes the function, rather than add a loss."""
+    return not {"sinkhorn", "quantile_balancing"}.isdisjoint([balancing] if isinstance(balancing, str) else balancing)
+
+
 class Router(TopKRouter):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)

@@ -18,7 +18,7 @@ GEMMA2 = like_llama(
     "Gemma2ForCausalLM",
     fields={"attn_logit_softcapping": "attn_logit_softcapping", "final_logit_softcapping": "output_logit_softcapping"},
     constants={
-        "swiglu": False,
+        **dict.fromkeys(("swiglu", "squared_relu", "quick_geglu"), False),
         "activation": "gated_gelu_tanh",
         "post_norm": True,
         "layernorm_zero_centered_gamma": True,

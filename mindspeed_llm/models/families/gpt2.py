@@ -15,7 +15,7 @@ _SIZES = Rule(
 # What it shares with BLOOM.
 CLASSIC_LAYERS = {
     "normalization": "LayerNorm",
-    "swiglu": False,
+    **dict.fromkeys(("swiglu", "squared_relu", "quick_geglu"), False),
     "activation": "gelu_tanh",
     "group_query_attention": True,
     **dict.fromkeys(("add_bias_linear", "add_qkv_bias", "attention_output_bias"), True),

@@ -8,6 +8,8 @@ from mindspeed_llm.models.parameters import Settings
 from mindspeed_llm.models.rope import ROPE
 from mindspeed_llm.models.rules import ATTENTION_BIAS, HEAD_SIZE
 
+_NO_MAMBA = {"mamba_n_heads": 1, "mamba_d_head": "auto"}  # Transformers checks these sizes even so.
+
 
 def _derive_hybrid(config: Settings) -> dict[str, Any]:
     if odd := set(config["layer_types"]) - {"attention", "full_attention"}:
@@ -17,7 +19,7 @@ def _derive_hybrid(config: Settings) -> dict[str, Any]:
 
 def _describe_hybrid(a: Settings) -> dict[str, Any]:
     positions = {"position_embedding_type": "nope" if a["position_embedding_type"] == "none" else "rope"}
-    return ROPE.describe(a) | positions | {"layer_types": ["attention"] * a["num_layers"], "mamba_n_heads": 1}
+    return ROPE.describe(a) | positions | {"layer_types": ["attention"] * a["num_layers"], **_NO_MAMBA}
 
 
 _MULTIPLIERS = {
