@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from mindspeed_llm import device
 from mindspeed_llm.cli import quiet
 from mindspeed_llm.cli.flags import job_parser
+from mindspeed_llm.errors import UserError
 
 if TYPE_CHECKING:
     from mindspeed_llm.inference.model import LanguageModel
@@ -23,7 +24,10 @@ def load(*flags: object, **options: Any) -> "LanguageModel":
             flag = f"--{name.replace('_', '-')}"
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
             words.append(flag if value is True else f"{flag}={text}")
-    device.select(job_parser("evaluate").parse_known_args(words)[0].device)
+    own, _ = job_parser("evaluate").parse_known_args(words)
+    if own.nproc is not None:
+        raise UserError("a program cannot start further ranks of itself. Leave out nproc, and run it with torchrun.")
+    device.select(own.device)
     with quiet.prints_held_back(enabled="--verbose" not in words):
         from mindspeed_llm.cli import serving
         from mindspeed_llm.cli.arguments import Arguments

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.sampling import sample
 from mindspeed_llm.inference.text import TextStream, cut_at_stop
@@ -48,3 +49,11 @@ def test_a_stream_gives_whole_characters_and_nothing_of_a_stop_string(seed):
         if stream.has_stopped:
             return
     assert len(whole) - len(shown) < max(map(len, stops), default=1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_new_tokens": 2.5}, {"top_k": 2.0}, {"do_sample": True}, {"stop": [3]}], ids=str
+)
+def test_an_option_of_the_wrong_kind_is_named(options):
+    with pytest.raises(UserError, match=next(iter(options))):
+        Decoding.of(options)

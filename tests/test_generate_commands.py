@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.support import families, tiny, tuning
 from tests.support.commands import (
@@ -80,6 +81,23 @@ def test_a_stream_stops_before_a_stop_string(llama):
     assert run.stdout == " ".join(words).partition(stop)[0] + "\n"
 
 
+def test_a_stop_string_may_be_a_special_token(tmp_path):
+    folder = tiny.save_llama(tmp_path / "model")
+    ids = continued(tuning.load(folder), [tiny.BOS, 8], 9)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"extra_special_tokens": [stop := as_text(ids[4:5])]})
+    tokenizer.save_pretrained(folder)
+    (result,) = replies("generate", "--hf-model", folder, "--prompt", "w5", "--stop", stop)
+    assert result["token_ids"] == ids[: ids.index(ids[4]) + 1]
+
+
+def test_a_records_system_message_is_read(chat_llama, tmp_path):
+    turns = [tuning.turn("system", "w9 w10"), tuning.turn("user", "w5")]
+    file = tuning.save_records(tmp_path / "p.jsonl", [{"system": "w9 w10", "prompt": "w5"}, {"messages": turns}])
+    first, second = replies("chat", "--hf-model", chat_llama, "--prompt-file", file, "--max-new-tokens", 3)
+    assert first == second
+
+
 @pytest.mark.parametrize("flags", [("--qlora",), long(()), long(("--qlora", "--qlora-double-quant"))], ids=str)
 def test_adapters_from_a_checkpoint_answer_as_their_export_does(adapter, chats, tmp_path, flags):
     finetune("--lora-load", adapter, "--data-path", chats, "--train-iters", 1, *flags, "--save", tmp_path / "out")
@@ -143,6 +161,7 @@ def test_a_piped_message_past_the_context_ends_all_ranks(chat_llama):
         (("--prompt", "w1", "--temperature", "nan"), "--temperature is nan"),
         (("--prompt", "w1", "--num-beams", 2, "--top-k", 3), "--num-beams does not work with"),
         (("--prompt", "w1", "--system", "w2"), "--system would be ignored"),
+        (("--prompt", "w1", "--chat-template", "t.jinja"), "--chat-template would be ignored"),
         (("--prompt", "w1", "--no-fast-path"), "does not work with --no-fast-path"),
         (("--prompt", "w1", "--save", "out"), "--save has no use"),
     ],

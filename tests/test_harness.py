@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny, tuning
 from tests.support.commands import PP2, assert_refused, succeed
@@ -101,6 +102,7 @@ def assert_same_scores(model, folder, tasks, length, *flags, **options):
 def test_each_kind_of_task_on_a_tiny_model(tmp_path, as_chat):
     draw, model = random.Random(0), tiny.save_llama(tmp_path / "model")
     (model / "chat_template.jinja").write_text(tuning.TEMPLATE.replace("w2{% endif", "w2 {% endif"))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS, "repetition_penalty": 1.5}))
     records = [
         {
             "question": text,
@@ -136,3 +138,16 @@ def test_a_task_that_cannot_run_is_named(llama, tmp_path):
         "evaluate", "--hf-model", llama, "--task", tmp_path / "broken.yaml", *PP2, ranks=2, says="absent.jsonl"
     )
     assert_refused("evaluate", "--hf-model", llama, "--limit", 3, says="--limit would be ignored without --task")
+
+
+@pytest.mark.parametrize("task", ["choice", pytest.param("writing", marks=pytest.mark.long)])
+def test_an_overflow_in_one_copy_of_the_model_is_no_score(tmp_path, task):
+    model = tiny.save_llama(tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][3 + 200] = 65504
+    weights["model.layers.0.mlp.down_proj.weight"] *= 300
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    records = [{"question": text, "answer": "w1", "choices": ["w3", "w4"], "label": 0} for text in ("w1 w2 w3", "w200")]
+    save_tasks(tmp_path, records, "question", {"choice": CHOICE, "writing": generation(["w11"], 4)})
+    flags = ("--hf-model", model, "--task-path", tmp_path, "--task", task, "--fp16")
+    assert_refused("evaluate", *flags, ranks=2, says="NaN or infinite")

@@ -33,6 +33,11 @@ def route_lora_load(arguments: Arguments) -> PeftAdapter | None:
             raise UserError(
                 f"--lora-load {args.lora_load} was trained in full, and has no adapters. Give it to --load."
             )
+        if args.load and found.record.base and found.record.base["kind"] == HfWeights.kind:
+            raise UserError(
+                f"--lora-load {args.lora_load} was trained on a Hugging Face model, not on the checkpoint in --load. "
+                "Leave out --load, or export the adapter with --adapter and give that."
+            )
         args.base, args.load, args.finetune = args.base or args.load, args.lora_load, True
         return None
     adapter = PeftAdapter(args.lora_load)

@@ -57,6 +57,7 @@ def _lines() -> Iterator[str]:
 
 def _fitted(prompts: Prompts, opening: Messages, turns: Messages, decoding: Decoding) -> tuple[Messages, list[int]]:
     """Drops the oldest exchanges until there is room for an answer."""
+    prompts.check_is_text(turns[-1]["content"], "the message")
     room = min(decoding.max_new_tokens, prompts.context_length // 4)
     for dropped in range(0, len(turns), 2):
         row = prompts.encode_chat([*opening, *turns[dropped:]], "the message")

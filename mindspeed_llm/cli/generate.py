@@ -2,7 +2,7 @@
 
 import itertools
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,10 @@ def run(command: str, words: list[str]) -> None:
 def _given_prompts(arguments: Arguments) -> list[tuple[str, Any]]:
     """Each with the words that name it in a message."""
     args, several = arguments.args, len(arguments.args.prompt or ()) > 1
-    if args.system is not None and not args.chat:
-        raise UserError("--system would be ignored in plain text. Use `chat`, or leave it out.")
+    if not args.chat and (name := next(filter(arguments.given, ("system", "chat_template")), None)):
+        raise UserError(f"{arguments.flag(name)} would be ignored in plain text. Use `chat`, or leave it out.")
+    if args.prompt_file is None and arguments.given("json_keys"):
+        raise UserError("--json-keys would be ignored without --prompt-file. Add that, or leave it out.")
     given = [
         (f"--prompt number {number}" if several else "--prompt", text)
         for number, text in enumerate(args.prompt or (), 1)
@@ -78,16 +80,26 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    for place, record in read_records(path, keys):
+    for place, record in read_records(path, [*keys, "system", "history", "tools"]):
         if (key := next((key for key in keys if record.get(key) is not None), None)) is None:
             raise UserError(
                 f"{place}: there is no {keys[0]!r} (it has {listed_keys(record)}). Name the key with --json-keys."
             )
         try:
-            is_chat = isinstance(record[key], list) or key in ("messages", "conversations")
-            yield place, messages_of(record[key], repr(key), {}) if is_chat else text_of(record[key], repr(key))
+            yield place, _prompt_of(record, key)
         except BadRecord as error:
             raise UserError(f"{place}: {error}. Mend or remove this record.") from error
+
+
+def _prompt_of(record: Mapping[str, Any], key: str) -> Any:
+    if unread := next(filter(record.get, ("history", "tools")), None):
+        raise BadRecord(f"its {unread!r} would be ignored")
+    is_chat = isinstance(record[key], list) or key in ("messages", "conversations")
+    prompt = messages_of(record[key], repr(key), {}) if is_chat else text_of(record[key], repr(key))
+    if key == "system" or not record.get("system"):
+        return prompt
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": text_of(record["system"], "'system'")}, *turns]
 
 
 def _tokens(prompts: Prompts, label: str, prompt: Any, args: Namespace) -> list[int]:

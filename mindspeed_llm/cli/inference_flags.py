@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import fields
-from typing import Any
 
 from mindspeed_llm.cli.flags import Parser, add_launch_flags, positive
 from mindspeed_llm.inference.decoding import Decoding
@@ -18,7 +17,7 @@ The model and its layout take the flags of `evaluate`. The most used:
   --seq-length N               the context, for a prompt and its answer (default: the model's limit)
   --micro-batch-size N         prompts in one batch (default: 8)
   --seed N                     for sampling (default: 1234)
-  --chat-template FILE         a Jinja template, in place of the tokenizer's
+  --chat-template FILE         for a chat: a Jinja template, in place of the tokenizer's
   --json                       a line of JSON for each prompt: prompt, text, token_ids, ended_by
   --tensor-model-parallel-size N, --pipeline-model-parallel-size N, --expert-model-parallel-size N
 """
@@ -59,9 +58,10 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_of(args: argparse.Namespace) -> Decoding:
-    given: dict[str, Any] = {field.name: getattr(args, field.name) for field in fields(Decoding)}
-    defaults: dict[str, Any] = {"max_new_tokens": _CHAT_TOKENS} if args.chat else {}
-    return Decoding(**defaults | {name: value for name, value in given.items() if value is not None})
+    given = {field.name: getattr(args, field.name) for field in fields(Decoding)}
+    if args.chat and args.max_new_tokens is None:
+        given["max_new_tokens"] = _CHAT_TOKENS
+    return Decoding.of(given)
 
 
 def _count(text: str) -> int:
@@ -70,7 +70,13 @@ def _count(text: str) -> int:
 
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("benchmarks, in place of --data-path").add_argument
-    add("--task", nargs="+", metavar="NAME", help="lm-evaluation-harness's tasks, or YAML files of your own")
+    add(
+        "--task",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="lm-evaluation-harness's tasks, or YAML files of your own",
+    )
     add("--task-path", metavar="DIR", help="a folder with more tasks")
     add("--num-fewshot", type=_count, metavar="N", help="examples before each question (default: the task's)")
     add("--limit", type=positive, metavar="N", help="only the first N questions of each task")

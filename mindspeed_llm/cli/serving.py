@@ -32,7 +32,8 @@ _DEFAULT_BATCH = 8
 _TYPICAL_LENGTH = 512  # For weighing the stages: few texts fill a long context.
 _FOR_TRAINING = (
     "data_path train_data_path valid_data_path test_data_path mock_data save train_iters train_samples epochs "
-    "stage pack sample_prompt reset_attention_mask reset_position_ids moe_expert_capacity_factor"
+    "stage pack map_keys metrics_file eval_iters sample_prompt "
+    "reset_attention_mask reset_position_ids moe_expert_capacity_factor"
 )
 
 
@@ -44,6 +45,7 @@ class Plan:
     prompts: Prompts
     weights: Weights
     stop_tokens: set[int]
+    generation_config: dict[str, Any]
 
     def build(self) -> LanguageModel:
         args = self.arguments.args
@@ -56,7 +58,7 @@ class Plan:
         with refusals_as_errors(also_failures=False):
             built = config.get_builder_cls()(config).build_distributed_models(groups, wrap_with_ddp=False)
         own = [stage.eval().requires_grad_(False) for stage in unwrap_model(built)]
-        return LanguageModel(own, self.prompts, self.stop_tokens, args.micro_batch_size)
+        return LanguageModel(own, self.prompts, self.stop_tokens, args.micro_batch_size, args.seed)
 
 
 def plan(arguments: Arguments) -> Plan:
@@ -91,9 +93,12 @@ def plan(arguments: Arguments) -> Plan:
     )
     validate(args)
     files = start.record.hf_files if start.record else hf_model.config_files() if hf_model else {}
-    stops = stop_tokens({name: json.loads(text) for name, text in files.items()}, encoder)
+    configs = {name: json.loads(text) for name, text in files.items()}
+    stops = stop_tokens(configs, encoder)
     stops.update(start.record.terminators if start.record else ())
-    return Plan(arguments, Prompts(encoder, context, args.vocab_size), weights, stops)
+    return Plan(
+        arguments, Prompts(encoder, context, args.vocab_size), weights, stops, configs.get("generation_config.json", {})
+    )
 
 
 def _check(arguments: Arguments) -> None:

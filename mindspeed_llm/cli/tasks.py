@@ -5,6 +5,7 @@ import difflib
 import importlib.util
 import numbers
 import os
+import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
@@ -24,8 +25,8 @@ def run(words: list[str]) -> None:
     args = arguments.args
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("--task needs lm-evaluation-harness. Install it with `pip install 'lm-eval>=0.4.13'`.")
-    if args.metrics_file:
-        raise UserError("--metrics-file is for losses. With --task, --json prints the scores.")
+    if args.chat_template and not args.apply_chat_template:
+        raise UserError("--chat-template would be ignored without --apply-chat-template. Add that, or leave it out.")
     plan = serving.plan(arguments)
     if plan.prompts.encoder.hugging_face is None:
         raise UserError("--task needs a Hugging Face tokenizer. Give --tokenizer-model.")
@@ -43,9 +44,13 @@ def run(words: list[str]) -> None:
             for name in ("num_fewshot", "limit", "apply_chat_template", "confirm_run_unsafe_code")
         }
         os.environ["LOCAL_RANK"] = "0"  # Elsewhere the harness would keep its results to itself.
-        with _failures_named(args):
+        with _failures_named(args), contextlib.redirect_stdout(sys.stderr):
             results: Any = simple_evaluate(
-                HarnessModel(leader, args.seed), tasks=names, task_manager=manager, log_samples=False, **options
+                HarnessModel(leader, plan.generation_config),
+                tasks=names,
+                task_manager=manager,
+                log_samples=False,
+                **options,
             )
         console.say(make_table(results))
         for task, figures in results["results"].items():

@@ -1,8 +1,10 @@
 """How tokens are chosen, and when a text ends."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Self
 
 from mindspeed_llm.errors import UserError
 
@@ -21,7 +23,23 @@ class Decoding:
     stop: Sequence[str] = ()
     seed: int = 1234
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """An option that is None keeps its default."""
+        names = [field.name for field in fields(cls)]
+        if unknown := options.keys() - names:
+            raise UserError(f"{min(unknown)} is not an option of decoding. Choose from {', '.join(names)}.")
+        return cls(**{name: value for name, value in options.items() if value is not None})
+
     def __post_init__(self) -> None:
+        for kind, words, names in (
+            (Integral, "a whole number", ("max_new_tokens", "top_k", "num_beams", "seed")),
+            (Real, "a number", ("temperature", "top_p", "repetition_penalty", "length_penalty")),
+            (Sequence, "a text, or a list of texts", ("stop",)),
+        ):
+            for name in names:
+                if not isinstance(getattr(self, name), kind | None):
+                    raise UserError(f"{name} is {getattr(self, name)!r}. Give {words}.")
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         limits = {
             "max_new_tokens": (self.max_new_tokens >= 1, "a whole number above 0"),
@@ -31,7 +49,7 @@ class Decoding:
             "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a number above 0"),
             "num_beams": (self.num_beams >= 1, "a whole number above 0"),
             "length_penalty": (abs(self.length_penalty) <= 10, "a number from -10 to 10"),
-            "stop": (all(self.stop), "text that is not empty"),
+            "stop": (all(stop and isinstance(stop, str) for stop in self.stop), "text that is not empty"),
         }
         for name, (is_allowed, allowed) in limits.items():
             if not is_allowed:

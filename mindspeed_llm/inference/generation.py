@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.cache import KeyValueCache
-from mindspeed_llm.inference.pipeline import Pipeline
+from mindspeed_llm.inference.pipeline import OVERFLOW, Pipeline
 from mindspeed_llm.inference.search import BeamSearch, Generation, Request, Rules, Search, SingleSearch
 
 
@@ -36,6 +37,8 @@ def generate(pipeline: Pipeline, requests: Sequence[Request], rules: Rules, batc
                 break
     found: list[dict[int, Any]] = ranks.from_all({each.number: each.result for each in own} if ranks.decides else {})
     results = {number: result for part in found for number, result in part.items()}
+    if None in results.values():
+        raise UserError(OVERFLOW)
     return [results[request.number] for request in requests]
 
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
@@ -17,12 +17,18 @@ from mindspeed_llm.inference.leader import Leader
 _DEFAULT_NEW_TOKENS = 256
 _SAMPLING = ("temperature", "top_k", "top_p")
 _SEARCH = ("repetition_penalty", "num_beams", "length_penalty")
+_TRANSFORMERS_TOP_K = 50
+# What a generation_config.json can hold that transformers would act on, and we cannot.
+_UNSUPPORTED = (
+    "no_repeat_ngram_size min_length min_new_tokens bad_words_ids suppress_tokens begin_suppress_tokens "
+    "sequence_bias forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty penalty_alpha"
+)
 
 
 class HarnessModel(TemplateLM):
-    def __init__(self, leader: Leader, seed: int) -> None:
+    def __init__(self, leader: Leader, generation_config: Mapping[str, Any]) -> None:
         super().__init__()
-        self._leader, self._seed, self._generated = leader, seed, 0
+        self._leader, self._generation_config, self._generated = leader, generation_config, 0
         self.tokenizer, self.max_length = leader.model.tokenizer, leader.model.context_length
 
     @property
@@ -88,10 +94,17 @@ class HarnessModel(TemplateLM):
         settings: dict[str, Any] = dict(normalize_gen_kwargs(given, _DEFAULT_NEW_TOKENS))
         if unknown := settings.keys() - {*_SAMPLING, *_SEARCH, "until", "max_gen_toks", "do_sample"}:
             raise UserError(f"--task: its generation_kwargs has {min(unknown)}, which is not supported. Remove it.")
+        if name := next(filter(self._generation_config.get, _UNSUPPORTED.split()), None):
+            raise UserError(
+                f"--task: the model's generation_config.json has {name}, which is not supported. Remove it."
+            )
+        settings = {"top_k": _TRANSFORMERS_TOP_K, **self._generation_config, **settings}
         options = {name: settings[name] for name in _SEARCH if settings.get(name) is not None}
+        if options.get("num_beams", 1) == 1:
+            options.pop("length_penalty", None)
         if settings["do_sample"]:
             options |= {"temperature": 1.0} | {
                 name: settings[name] for name in _SAMPLING if (settings.get(name) or 0) > 0
             }
         stops = [stop for stop in settings["until"] if stop]
-        return Decoding(max_new_tokens=settings["max_gen_toks"], stop=stops, seed=self._seed, **options)
+        return Decoding(max_new_tokens=settings["max_gen_toks"], stop=stops, seed=self._leader.model.seed, **options)

@@ -1,7 +1,7 @@
 """A loaded model, in terms of texts."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,15 @@ type TextCallback = Callable[[int, str], object]
 class LanguageModel:
     """Every rank makes each call, with the same arguments, and gets all of the results."""
 
-    def __init__(self, stages: Sequence[Any], prompts: Prompts, stop_tokens: Collection[int], batch_size: int) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Any],
+        prompts: Prompts,
+        stop_tokens: Collection[int],
+        batch_size: int,
+        seed: int = Decoding.seed,
+    ) -> None:
+        self.seed = seed
         self.pipeline, self.prompts, self.batch_size = Pipeline(stages), prompts, batch_size
         self.stop_tokens = frozenset(stop_tokens)
 
@@ -38,7 +46,7 @@ class LanguageModel:
     ) -> list[Generation]:
         """Continue each text, or list of token ids. `decoding` takes the fields of `Decoding`."""
         rows = [self.prompts.encode(each, f"prompt {number}", spare=1) for number, each in _numbered(prompts)]
-        return self.continue_tokens(rows, Decoding(**decoding), is_chat=False, on_text=on_text)
+        return self.continue_tokens(rows, Decoding.of({"seed": self.seed} | decoding), is_chat=False, on_text=on_text)
 
     def chat(
         self, conversations: Sequence[Conversation], *, on_text: TextCallback | None = None, **decoding: Any
@@ -46,7 +54,7 @@ class LanguageModel:
         """The next answer in each list of messages."""
         labelled = [(f"conversation {number}", each) for number, each in _numbered(conversations)]
         rows = [self.prompts.encode(self.prompts.encode_chat(each, label), label, spare=1) for label, each in labelled]
-        return self.continue_tokens(rows, Decoding(**decoding), is_chat=True, on_text=on_text)
+        return self.continue_tokens(rows, Decoding.of({"seed": self.seed} | decoding), is_chat=True, on_text=on_text)
 
     def continue_tokens(
         self,
@@ -58,7 +66,7 @@ class LanguageModel:
         on_text: TextCallback | None = None,
     ) -> list[Generation]:
         """For rows that `prompts` has checked. They are numbered from `first`, which names their random draws."""
-        stops = self.stop_tokens
+        stops = self.stop_tokens | self.prompts.special_tokens_with(decoding.stop)
         if is_chat:
             stops |= {self.prompts.chat_encoder.terminator(), self.tokenizer.eos_token_id}
         decode = functools.partial(self.prompts.encoder.decode, skip_special_tokens=True)
@@ -70,12 +78,13 @@ class LanguageModel:
 
     def score(self, texts: Sequence[Text], contexts: Sequence[Text] | None = None) -> list[Score]:
         """The log-probabilities of each text's tokens after its context. Without one, of all but its first token."""
-        if contexts is not None and len(_numbered(contexts)) != len(texts):
-            raise UserError(f"there are {len(texts)} texts and {len(contexts)} contexts. Give one for each.")
+        numbered, given = _numbered(texts), None if contexts is None else dict(_numbered(contexts))
+        if given is not None and len(given) != len(numbered):
+            raise UserError(f"there are {len(numbered)} texts and {len(given)} contexts. Give one for each.")
         rows, counts = [], []
-        for number, text in _numbered(texts):
+        for number, text in numbered:
             label = f"text {number}"
-            before = [] if contexts is None else self.prompts.encode(contexts[number - 1], f"context {number}")
+            before = [] if given is None else self.prompts.encode(given[number], f"context {number}")
             ids = self.prompts.encode(text, label, spare=len(before) - 1, whole=not before)
             if len(before + ids) < 2:
                 raise UserError(f"{label} is one token, so there is nothing to predict. Give it a context.")
@@ -86,14 +95,17 @@ class LanguageModel:
     def hidden_states(self, texts: Sequence[Text], layers: Sequence[int]) -> list[dict[int, Tensor]]:
         """For each text, its [token, width] states on the CPU, by layer. Layers count as transformers' do."""
         depths = range(self.pipeline.config.num_layers + 1)
-        if outside := [layer for layer in layers if not -len(depths) <= layer < len(depths)]:
+        layers = list(layers) if isinstance(layers, Iterable) else [layers]
+        if outside := [layer for layer in layers if layer not in range(-len(depths), len(depths))]:
             raise UserError(f"there is no layer {outside[0]}. Choose from 0, the embedding, to {depths[-1]}.")
         rows = [self.prompts.encode(text, f"text {number}") for number, text in _numbered(texts)]
         found = scoring.hidden_states(self.pipeline, rows, [depths[layer] for layer in layers], self.batch_size)
         return [{layer: states[depths[layer]] for layer in layers} for states in found]
 
 
-def _numbered[Item](items: Sequence[Item]) -> list[tuple[int, Item]]:
-    if isinstance(items, str) or any(isinstance(item, int | Mapping) for item in items):
-        raise UserError("give a list, with an entry for each text or conversation.")
-    return list(enumerate(items, 1))
+def _numbered[Item](items: Iterable[Item]) -> list[tuple[int, Item]]:
+    if isinstance(items, Iterable) and not isinstance(items, str):
+        numbered = list(enumerate(items, 1))
+        if not any(isinstance(item, int | Mapping) for _, item in numbered):
+            return numbered
+    raise UserError("give a list, with an entry for each text or conversation.")

@@ -21,6 +21,8 @@ from mindspeed_llm.layers.rotary import DynamicRotaryEmbedding
 
 type Rows = Sequence[Sequence[int]]
 
+OVERFLOW = "the model's logits are NaN or infinite. Use --bf16 in place of --fp16, or other weights."
+
 
 class Pipeline:
     """

@@ -32,13 +32,29 @@ class Prompts:
     def chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.encoder)
 
+    def special_tokens_with(self, texts: Sequence[str]) -> set[int]:
+        """Those whose names hold one of the texts. Decoding leaves them out, so a stop string would not see them."""
+        tokenizer = self.encoder.hugging_face
+        if tokenizer is None or not texts:
+            return set()
+        added = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
+        names = {number: tokenizer.decode([number]) for number in (*added, *tokenizer.all_special_ids)}
+        return {number for number, name in names.items() if any(text in name for text in texts)}
+
+    @staticmethod
+    def check_is_text(text: str, label: str) -> None:
+        if text.encode(errors="ignore").decode() != text:
+            raise UserError(f"{label} is not valid UTF-8. Check its encoding.")
+
     def encode(self, text: Text, label: str, *, spare: int = 0, whole: bool = True) -> list[int]:
         """With `spare` positions left in the context. Unless it is `whole`, a text gets no special tokens."""
         if not isinstance(text, str):
-            ids = list(map(operator.index, text))
-        elif text.encode(errors="ignore").decode() != text:
-            raise UserError(f"{label} is not valid UTF-8. Check its encoding.")
+            try:
+                ids = list(map(operator.index, text))
+            except TypeError as error:
+                raise UserError(f"{label} is neither a text nor a list of token ids. Give one of those.") from error
         else:
+            self.check_is_text(text, label)
             ids = self.encoder.encode([Piece(text, whole, whole)])[0] if text else []
         if not ids:
             raise UserError(f"{label} is empty. Give some text.")
@@ -55,6 +71,8 @@ class Prompts:
         return ids
 
     def encode_chat(self, messages: Conversation, label: str) -> list[int]:
+        if not (isinstance(messages, Sequence) and all(isinstance(message, Mapping) for message in messages)):
+            raise UserError(f"{label} is not a list of messages. Give each a `role` and a `content`.")
         if not messages or not str(messages[-1].get("content") or "").strip():
             raise UserError(f"{label} is empty. Give some text.")
         try:

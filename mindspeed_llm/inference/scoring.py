@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_llm.inference.pipeline import Pipeline
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference.pipeline import OVERFLOW, Pipeline
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def score(pipeline: Pipeline, rows: Sequence[list[int]], counts: Sequence[int], 
             found[number] = Score((-losses).tolist(), bool(is_best.all()))
     for part in pipeline.ranks.from_all(found if pipeline.ranks.decides else {}):
         found |= part
+    if not all(math.isfinite(each.log_prob) for each in found.values()):
+        raise UserError(OVERFLOW)
     return [found[number] for number in range(len(rows))]
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference import sampling
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.text import Decode, TextStream, cut_at_stop
@@ -77,7 +76,7 @@ class Search(ABC):
     def apply(self, decision: Tensor) -> list[int]:
         """Returns the row that each of the remaining rows continues."""
         if not decision[:, 0, 1].isfinite().all():
-            raise UserError("the model's logits are NaN or infinite. Use --bf16 in place of --fp16, or other weights.")
+            return []  # Left without a result. Raising here would leave the model's other copies waiting.
         continued = self._continue(decision.tolist())
         self.rows, parents = [row for _, row in continued], [parent for parent, _ in continued]
         if self._seen is not None and parents:
