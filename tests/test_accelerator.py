@@ -9,15 +9,18 @@ from tests.support.accelerator import REAL
 from tests.support.commands import (
     EP2,
     EXPERTS,
+    GENERAL,
     MLA,
     PP2,
     RECOMPUTE,
+    RING,
     ROPE,
     SCRATCH_MODEL,
     SHARDED,
     SHORT_RUN,
     SP,
     TP2,
+    ULYSSES,
     assert_same_gradients,
     assert_same_run,
     joined,
@@ -93,6 +96,24 @@ def test_one_rank_with_other_features_equals_the_cpu(accelerator, on_cpu, jobs, 
     run = accelerator.succeed(*jobs[job], *flags)
     assert_same_run(run, on_cpu(*jobs[job], *flags, "--no-fast-path")[0])
     assert not ("--no-fast-path" in flags and run.calls.keys() & FUSED - {"hccl"})
+
+
+@pytest.mark.parametrize(
+    ("job", "flags", "layout"),
+    [
+        ("pretrain", ("--window-size", "11,0"), RING),
+        long("pretrain", (), RING),
+        long("packed", (), RING),
+        long("packed", RECOMPUTE, (*RING, *GENERAL)),
+        long("qlora", (), ULYSSES),
+    ],
+)
+def test_context_parallelism_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path, job, flags, layout):
+    run = accelerator.succeed(*jobs[job], *flags, *layout, "--save", tmp_path, ranks=2)
+    expected, folder = on_cpu(*jobs[job], *flags)
+    assert_same_run(run, expected)
+    assert_same_gradients(tmp_path, folder, tiny.VOCABULARY)
+    assert REAL or layout == ULYSSES or run.calls["npu_fusion_attention_grad"]
 
 
 @pytest.mark.long

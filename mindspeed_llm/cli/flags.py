@@ -124,6 +124,20 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--num-layer-list", type=_counts, metavar="N,N,...", help="the number of layers on each pipeline stage")
     add("--balance-stages", action="store_true", help="split the layers by cost, even where they would divide evenly")
 
+    add = parser.add_argument_group("long sequences, with --context-parallel-size N").add_argument
+    add(
+        "--context-parallel-algo",
+        choices=["megatron_cp_algo", "ulysses_cp_algo", "hybrid_cp_algo"],
+        help="pass keys round a ring (the default), trade tokens for heads, or do both",
+    )
+    add("--ulysses-degree-in-cp", type=positive, metavar="N", help="for the hybrid: the ranks that share out the heads")
+    add(
+        "--attention-mask-type",
+        choices=["causal", "general"],
+        default="causal",
+        help="keep documents apart by their lengths (the default), or by blocks of a mask",
+    )
+
     if with_samples:
         add = parser.add_argument_group("samples").add_argument
         add("--stage", choices=["sft", "dpo"], help="train on answers (the default), or on preferences")

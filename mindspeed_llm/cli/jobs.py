@@ -13,6 +13,7 @@ from megatron.training.checkpointing import load_args_from_checkpoint
 from mindspeed_llm import console, device
 from mindspeed_llm.cli import (
     adapter_flags,
+    context_flags,
     data_flags,
     job_data,
     layout,
@@ -184,6 +185,7 @@ def _check_flags(arguments: Arguments, *, trains: bool, has_weights: bool) -> No
     refusals.refuse_combinations(arguments)
     layout.check_model_divides(arguments)
     layout.check_batch_divides(arguments)
+    context_flags.settle(arguments)
 
 
 def _configure(

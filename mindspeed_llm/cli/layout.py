@@ -1,19 +1,20 @@
 """Whether the model and the batch divide among the ranks."""
 
+import math
 import os
 
 from mindspeed_llm import device
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.errors import UserError
 
-_TENSOR, _PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+_TENSOR = "--tensor-model-parallel-size"
 _EXPERT = "--expert-model-parallel-size"
 _COUNTS = (
     "tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size micro_batch_size "
     "global_batch_size eval_micro_batch_size eval_global_batch_size seq_length train_iters train_samples log_interval "
     "save_interval num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size "
     "make_vocab_size_divisible_by num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank seed "
-    "expert_tensor_parallel_size"
+    "expert_tensor_parallel_size context_parallel_size"
 )
 
 
@@ -30,11 +31,13 @@ def data_parallel_size(arguments: Arguments) -> int:
         raise UserError(
             f"{local_ranks} ranks were started on a machine with {limit} {here.name} device(s). Start fewer."
         )
-    per_model = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+    names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    per_model = math.prod(getattr(args, name) for name in names)
     if args.world_size % per_model:
+        sizes = " times ".join(arguments.spelt(name) for name in names if getattr(args, name) > 1)
         raise UserError(
-            f"{_TENSOR} {args.tensor_model_parallel_size} times {_PIPELINE} {args.pipeline_model_parallel_size} needs "
-            f"a multiple of {per_model} ranks, and this run has {args.world_size}. Use --nproc {per_model}."
+            f"{sizes} needs a multiple of {per_model} ranks, and this run has {args.world_size}. "
+            f"Use --nproc {per_model}."
         )
     return args.world_size // per_model
 

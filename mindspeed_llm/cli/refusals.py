@@ -16,7 +16,7 @@ from mindspeed_llm.patches.arguments import has_transformer_engine
 # Patterns of argument names, under the reason why any value but the default is refused.
 _REFUSED = {
     "is not supported yet": (
-        "context_parallel_size dynamic_context_parallel hierarchical_context_parallel_sizes use_torch_fsdp2 "
+        "dynamic_context_parallel attention_cp_layout use_torch_fsdp2 "
         "use_megatron_fsdp *_num_weight_shards *_num_sequence_shards init_model_with_meta_device async_save "
         "mtp_* freeze_base_model_for_mtp hybrid_* is_hybrid_model experimental_attention_variant heterogeneous_* "
         "wide_residual_* *mhc* moe_shortcut_connection moe_num_hash_layers moe_use_upcycling mla_down_proj_fusion "
@@ -132,9 +132,8 @@ def refuse_combinations(arguments: Arguments) -> None:
             "--num-experts does not work with biases in Megatron's local layers. Add --disable-bias-linear."
         )
     if own_layers and needs_flash_attention(args) and (flag := unsupported_attention_flag(args)):
-        raise UserError(
-            f"{'ALiBi' if args.alibi else '--multi-latent-attention'} does not work with {flag}. Leave it out."
-        )
+        feature = "--multi-latent-attention" if args.multi_latent_attention else "--context-parallel-size"
+        raise UserError(f"{'ALiBi' if args.alibi else feature} does not work with {flag}. Leave it out.")
     _refuse_ignored_rope_flags(arguments)
     if args.stage == "dpo" and args.num_experts:
         for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
@@ -155,6 +154,7 @@ def refuse_for_generation(arguments: Arguments) -> None:
     clashes = {"spec": args.spec, "transformer_impl": args.transformer_impl != "local", "fast_path": not args.fast_path}
     clashes |= {
         "use_mup": args.use_mup,
+        "context_parallel_size": args.context_parallel_size > 1,
         "moe_token_dispatcher_type": args.num_experts and args.moe_token_dispatcher_type != "alltoall",
     }
     flag = next((arguments.flag(name) for name in clashes if clashes[name]), None) or unsupported_attention_flag(args)

@@ -81,9 +81,12 @@ def _layout(args: Namespace) -> str:
         "data": args.data_parallel_size,
         "tensor and sequence" if args.sequence_parallel else "tensor": args.tensor_model_parallel_size,
         "pipeline": args.pipeline_model_parallel_size,
+        "context": args.context_parallel_size,
         "expert": args.expert_model_parallel_size,
     }
     parts = [f"{name} parallel {size}" for name, size in sizes.items() if size > 1]
+    if args.context_parallel_size > 1:
+        parts.append(args.context_parallel_algo)
     if args.num_layer_list:
         parts.append(f"stages of {', '.join(map(str, args.num_layer_list))} layers")
     ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"

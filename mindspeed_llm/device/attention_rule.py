@@ -1,7 +1,8 @@
 """What an attention kernel is asked to compute."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class AttentionRule:
         visible: A mask that must hold as well, True where seen.
         softcap: Each scaled score becomes `softcap * tanh(score / softcap)`.
         slopes: ALiBi: for each head, how much a score falls with each token between the key and the query.
+        offset: For `attention_block` only: the last query lies this many tokens after the last key.
     """
 
     scale: float
@@ -25,6 +27,7 @@ class AttentionRule:
     dropout: float = 0.0
     softcap: float | None = None
     slopes: Tensor | None = None
+    offset: int = 0
 
     @property
     def changes_scores(self) -> bool:
@@ -47,5 +50,30 @@ class AttentionRule:
             seen.triu_(keys - queries - self.window)
         return seen if self.visible is None else seen & self.visible
 
-    def without_dropout(self) -> Self:
-        return replace(self, dropout=0.0)
+    @property
+    def suits_fused_blocks(self) -> bool:
+        return not (self.changes_scores or self.dropout or self.offset)
+
+    def reach(self, keys: int) -> int:
+        """The most keys that one query sees."""
+        return keys if self.window is None else min(keys, self.window + 1)
+
+    def tiles(self, queries: int, keys: int, size: int) -> Iterator[tuple[slice, slice]]:
+        """`size` queries at a time, with the keys that any of them may see."""
+        earlier = keys - queries + self.offset
+        for start in range(0, queries, size):
+            stop = min(start + size, queries)
+            first = 0 if self.window is None else max(0, earlier + start - self.window)
+            yield slice(start, stop), slice(first, min(earlier + stop, keys) if self.causal else keys)
+
+    def bias(self, queries: int, keys: int, rows: slice, columns: slice, where: torch.device) -> Tensor:
+        """What is added to a tile's scores, in fp32."""
+        positions = torch.arange(rows.start, rows.stop, device=where) + (keys - queries + self.offset)
+        ahead = torch.arange(columns.start, columns.stop, device=where) - positions[:, None]
+        hidden = ahead > 0 if self.causal else torch.zeros_like(ahead, dtype=torch.bool)
+        if self.window is not None:
+            hidden |= ahead < -self.window
+        if self.visible is not None:
+            hidden = hidden | ~self.visible[..., rows, columns]
+        bias = torch.zeros((), device=where) if self.slopes is None else self.slopes[None, :, None, None] * ahead
+        return torch.where(hidden, -math.inf, bias)

@@ -1,9 +1,9 @@
 """What a device provides, with a portable version of every kernel."""
 
+import contextlib
 import itertools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import console
-from mindspeed_llm.device import blocked_attention, loss_steps, routing
+from mindspeed_llm.device import blocked_attention, loss_steps, partial_attention, routing
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.routing import Groups
 
@@ -77,6 +77,15 @@ class Device(ABC):
     @abstractmethod
     def set_rng_state(self, state: Tensor) -> None:
         """Switch the generator that this device's random operations draw from."""
+
+    @contextlib.contextmanager
+    def drawing_again(self, state: Tensor | None) -> Iterator[None]:
+        """Repeat the random draws that followed an earlier state, if there is one."""
+        with contextlib.ExitStack() as restoring:
+            if state is not None:
+                restoring.callback(self.set_rng_state, torch.cuda.get_rng_state())
+                self.set_rng_state(state)
+            yield
 
     @abstractmethod
     def peak_memory_mib(self) -> float: ...
@@ -170,7 +179,7 @@ class Device(ABC):
         keys, width = key.size(2), value.size(3)
         if rule.changes_scores or rule.is_windowed(keys) or (rule.dropout and not self.fuses_attention_dropout):
             dtype = self.product_dtype(query.dtype)
-            return blocked_attention.attend(query, key, value, rule, dtype, self.piece_bytes, self.set_rng_state)
+            return blocked_attention.attend(query, key, value, rule, dtype, self.piece_bytes, self.drawing_again)
         query, key, value = self._fit_for_flash(query, key, value)
         return self._flash_attention(query, key, value, rule)[..., :width]
 
@@ -195,22 +204,14 @@ class Device(ABC):
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
     def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
-        """The output and each query's log-sum-exp, for merging blocks of keys. Has no dropout, and no autograd."""
-        scores = _scores(query, key, rule)
-        return (scores.softmax(-1) @ _per_head(value, query)).to(query.dtype), scores.logsumexp(-1)
+        """The output and each query's log-sum-exp, for merging blocks of keys. Has no autograd."""
+        return partial_attention.forward(query, key, value, rule, self.piece_bytes)
 
     def attention_block_backward(
         self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
     ) -> Sequence[Tensor]:
         """One block's part of the gradients of query, key and value, given the merged `output` and `log_sum`."""
-        (query, key, value), grad = inputs, grad.float()
-        weights = (_scores(query, key, rule) - log_sum[..., None]).exp()
-        slopes = weights * (grad @ _per_head(value, query).mT - (grad * output).sum(-1, keepdim=True)) * rule.scale
-        grads = slopes @ _per_head(key, query), slopes.mT @ query.float(), weights.mT @ grad
-        return [
-            each.unflatten(1, (like.size(1), -1)).sum(2).to(like.dtype)
-            for each, like in zip(grads, inputs, strict=True)
-        ]
+        return partial_attention.backward(grad, inputs, output, log_sum, rule, self.piece_bytes)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
         """Turn pairs of x's [sequence, batch, heads, width] features by [sequence, 1, 1, width] angles."""
@@ -245,17 +246,6 @@ def _wide_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _aligned(matrix: Tensor) -> Tensor:
     rows, columns = (-size % _FP8_ALIGNMENT for size in matrix.shape)
     return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).contiguous().view(matrix.dtype)
-
-
-def _per_head(grouped: Tensor, query: Tensor) -> Tensor:
-    return grouped.float().repeat_interleave(query.size(1) // grouped.size(1), 1)
-
-
-def _scores(query: Tensor, key: Tensor, rule: AttentionRule) -> Tensor:
-    if rule.changes_scores:
-        raise NotImplementedError("blocks of keys take neither a soft cap nor ALiBi")
-    scores = query.float() @ _per_head(key, query).mT * rule.scale
-    return scores.masked_fill(~rule.mask(query.size(2), key.size(2), query.device), -math.inf)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

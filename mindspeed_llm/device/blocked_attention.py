@@ -3,8 +3,8 @@
 Only one block's scores exist at once: backward computes each again. Keys outside a block's window are never touched.
 """
 
-import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +25,12 @@ def attend(
     rule: AttentionRule,
     dtype: torch.dtype,
     block_bytes: int,
-    set_rng_state: Callable[[Tensor], None],
+    drawing_again: Callable[[Tensor | None], AbstractContextManager[None]],
 ) -> Tensor:
     """Over [batch, heads, sequence, width] tensors, with the products in `dtype`."""
     batch, heads, queries, _ = query.shape
-    reach = key.size(2) if rule.window is None else min(key.size(2), rule.window + 1)
-    size = min(max(block_bytes // max(1, 4 * batch * heads * reach), _FEWEST_QUERIES), _MOST_QUERIES)
-    return _InBlocks.apply(query, key, value, _Plan(rule, queries, key.size(2), size, dtype, set_rng_state))
+    size = min(max(block_bytes // max(1, 4 * batch * heads * rule.reach(key.size(2))), _FEWEST_QUERIES), _MOST_QUERIES)
+    return _InBlocks.apply(query, key, value, _Plan(rule, queries, key.size(2), size, dtype, drawing_again))
 
 
 @dataclass(frozen=True)
@@ -41,32 +40,14 @@ class _Plan:
     keys: int
     size: int
     dtype: torch.dtype
-    set_rng_state: Callable[[Tensor], None]
+    drawing_again: Callable[[Tensor | None], AbstractContextManager[None]]
 
     def blocks(self) -> Iterator[tuple[slice, slice, slice]]:
         """What each block takes of the queries, the keys and the values."""
-        earlier, window = self.keys - self.queries, self.rule.window
-        for start in range(0, self.queries, self.size):
-            stop = min(start + self.size, self.queries)
-            first = 0 if window is None else max(0, earlier + start - window)
-            seen = slice(first, earlier + stop if self.rule.causal else self.keys)
-            yield slice(start, stop), seen, seen
-
-    def bias(self, rows: slice, columns: slice, where: torch.device) -> Tensor:
-        """What is added to a block's scores, in fp32."""
-        rule = self.rule
-        positions = torch.arange(rows.start, rows.stop, device=where) + (self.keys - self.queries)
-        ahead = torch.arange(columns.start, columns.stop, device=where) - positions[:, None]
-        hidden = ahead > (0 if rule.causal else self.keys)
-        if rule.window is not None:
-            hidden |= ahead < -rule.window
-        if rule.visible is not None:
-            hidden = hidden | ~rule.visible[..., rows, columns]
-        bias = torch.zeros((), device=where) if rule.slopes is None else rule.slopes[None, :, None, None] * ahead
-        return torch.where(hidden, -math.inf, bias)
+        return ((rows, seen, seen) for rows, seen in self.rule.tiles(self.queries, self.keys, self.size))
 
     def compute(self, spans: tuple[slice, ...], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rule, bias = self.rule, self.bias(spans[0], spans[1], query.device)
+        rule, bias = self.rule, self.rule.bias(self.queries, self.keys, spans[0], spans[1], query.device)
         if rule.softcap is None and not rule.dropout:
             grouped = query.size(1) != key.size(1)
             return F.scaled_dot_product_attention(
@@ -103,18 +84,14 @@ class _InBlocks(torch.autograd.Function):
         plan = ctx.plan
         inputs = [tensor.to(plan.dtype) for tensor in ctx.saved_tensors]
         totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
-        if ctx.rng_state is not None:  # The blocks draw their dropout again, in the same order.
-            later_state = torch.cuda.get_rng_state()
-            plan.set_rng_state(ctx.rng_state)
-        for spans in plan.blocks():
-            parts = [part.detach().requires_grad_() for part in _parts(inputs, spans)]
-            with torch.enable_grad():
-                output = plan.compute(spans, *parts)
-            grads = torch.autograd.grad(output, parts, grad[:, :, spans[0]].to(plan.dtype))
-            for total, part in zip(_parts(totals, spans), grads, strict=True):
-                total += part
-        if ctx.rng_state is not None:
-            plan.set_rng_state(later_state)
+        with plan.drawing_again(ctx.rng_state):
+            for spans in plan.blocks():
+                parts = [part.detach().requires_grad_() for part in _parts(inputs, spans)]
+                with torch.enable_grad():
+                    output = plan.compute(spans, *parts)
+                grads = torch.autograd.grad(output, parts, grad[:, :, spans[0]].to(plan.dtype))
+                for total, part in zip(_parts(totals, spans), grads, strict=True):
+                    total += part
         return *(total.to(grad.dtype) for total in totals), None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
 from mindspeed_llm.device.attention_rule import AttentionRule
-from mindspeed_llm.device.base import Device
+from mindspeed_llm.device.base import Device, equally_wide
 
 _FEW_ROWS = 16  # Up to here, widening a 16-bit weight costs more than it saves.
 
@@ -37,6 +37,9 @@ class Cpu(Device):
         lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
         names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
         return next(names, platform.processor() or platform.machine())
+
+    def kernels(self) -> dict[str, str]:
+        return super().kernels() | {"attention block": "torch's flash kernel"}
 
     def _prepare(self) -> None:
         cpu_as_cuda.install(lambda: int(self.peak_memory_mib() * 2**20))
@@ -74,6 +77,28 @@ class Cpu(Device):
             return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
         return super()._flash_attention(query, key, value, rule)
 
+    def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
+        if not _suits_flash_block(query, key, rule):
+            return super().attention_block(query, key, value, rule)
+        output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *self._for_flash_block(query, key, value), 0.0, rule.causal, scale=rule.scale
+        )
+        return output[..., : value.size(3)], log_sum
+
+    def attention_block_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
+    ) -> Sequence[Tensor]:
+        if not _suits_flash_block(inputs[0], inputs[1], rule):
+            return super().attention_block_backward(grad, inputs, output, log_sum, rule)
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *self._for_flash_block(grad, *inputs, output), log_sum.contiguous(), 0.0, rule.causal, scale=rule.scale
+        )
+        return [each[..., : like.size(3)] for each, like in zip(grads, inputs, strict=True)]
+
+    def _for_flash_block(self, *tensors: Tensor) -> list[Tensor]:
+        # The raw operator silently misreads a last dimension that is not contiguous.
+        return [each.to(self.product_dtype(each.dtype)).contiguous() for each in equally_wide(*tensors)]
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if torch.is_inference_mode_enabled():  # Ours only saves memory for backward.
             return super().rms_norm(x, weight, eps)
@@ -81,6 +106,11 @@ class Cpu(Device):
 
     def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return cpu_kernels.l2_norm(tensors)
+
+
+def _suits_flash_block(query: Tensor, key: Tensor, rule: AttentionRule) -> bool:
+    is_top_left = not rule.causal or query.size(2) == key.size(2)
+    return rule.suits_fused_blocks and is_top_left and not rule.needs_mask(query.size(2), key.size(2))
 
 
 @functools.cache

@@ -37,6 +37,7 @@ class Cuda(Device):
     def kernels(self) -> dict[str, str]:
         return super().kernels() | {
             "packed attention": "torch's flash kernel in 16 bits" if _has_flash() else "the same, sample by sample",
+            "attention block": "torch's flash kernel in 16 bits" if _has_flash() else "plain PyTorch",
             "RMSNorm": "torch's fused rms_norm",
             **dict.fromkeys(("SwiGLU", "rotary", "head and loss"), "our Triton kernels"),
             "weight gradient": "torch.addmm into fp32",
@@ -92,7 +93,7 @@ class Cuda(Device):
         if not (rule.is_windowed(key.size(2)) and _suits_flash_operator(query, value, rule)):
             return super().attention(query, key, value, rule)
         inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-        return _flash_operator(inputs, None, query.size(2), key.size(2), rule).transpose(1, 2)
+        return _flash_operator(inputs, None, query.size(2), key.size(2), rule)[0].transpose(1, 2)
 
     def _fit_for_flash(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         return query, key, value  # cuDNN's kernel and the memory-efficient one take narrower values as they are.
@@ -109,7 +110,28 @@ class Cuda(Device):
     ) -> Tensor:
         if not _suits_flash_operator(query, value, rule):
             return super().packed_attention(query, key, value, sizes, edges, rule)
-        return _flash_operator([query, key, value], edges, max(sizes), max(sizes), rule)
+        return _flash_operator([query, key, value], edges, max(sizes), max(sizes), rule)[0]
+
+    def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
+        if not (rule.suits_fused_blocks and _suits_flash_operator(query, value, rule)):
+            return super().attention_block(query, key, value, rule)
+        inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        output, log_sum = _flash_operator(inputs, None, query.size(2), key.size(2), rule)
+        return output.transpose(1, 2), log_sum
+
+    def attention_block_backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
+    ) -> Sequence[Tensor]:
+        query, key, value = inputs
+        if not (rule.suits_fused_blocks and _suits_flash_operator(query, value, rule)):
+            return super().attention_block_backward(grad, inputs, output, log_sum, rule)
+        tensors = [each.transpose(1, 2).contiguous() for each in equally_wide(grad, *inputs, output)]
+        no_dropout = [query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ())]
+        sizes = None, None, query.size(2), key.size(2)
+        grads = torch.ops.aten._flash_attention_backward(
+            *tensors, log_sum.contiguous(), *sizes, 0.0, rule.causal, *no_dropout, **_flash_options(rule)
+        )
+        return [each.transpose(1, 2)[..., : like.size(3)] for each, like in zip(grads, inputs, strict=True)]
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
         return _triton_kernels().Rotary.apply(x, cos, sin, interleaved)
@@ -125,14 +147,20 @@ def _triton_kernels() -> Any:
     return importlib.import_module("mindspeed_llm.device.cuda_kernels")  # Not every torch comes with Triton.
 
 
-def _flash_operator(inputs: list[Tensor], edges: Tensor | None, queries: int, keys: int, rule: AttentionRule) -> Tensor:
-    """Torch's public functions leave out its window, its dropout, or its packed sequences."""
+def _flash_operator(
+    inputs: list[Tensor], edges: Tensor | None, queries: int, keys: int, rule: AttentionRule
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. Torch's public functions leave out its window, dropout or packed sequences."""
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in equally_wide(*inputs))
-    window = {} if rule.window is None else {"window_size_left": rule.window, "window_size_right": 0}
-    output, *_ = torch.ops.aten._flash_attention_forward(
-        query, key, value, edges, edges, queries, keys, rule.dropout, rule.causal, False, scale=rule.scale, **window
+    output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, edges, edges, queries, keys, rule.dropout, rule.causal, False, **_flash_options(rule)
     )
-    return output[..., : inputs[2].size(-1)]
+    return output[..., : inputs[2].size(-1)], log_sum
+
+
+def _flash_options(rule: AttentionRule) -> dict[str, Any]:
+    window = {} if rule.window is None else {"window_size_left": rule.window, "window_size_right": 0}
+    return {"scale": rule.scale, **window}
 
 
 @functools.cache

@@ -162,15 +162,15 @@ class Npu(Device):
         return super().packed_attention(query, key, value, sizes, edges, rule)
 
     def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:
-        if self._takes_attention(query, key, value, key.size(2), rule):
-            return npu_attention.block(self._torch_npu, query, key, value, rule.without_dropout())
+        if rule.suits_fused_blocks and self._takes_attention(query, key, value, key.size(2), rule):
+            return npu_attention.block(self._torch_npu, query, key, value, rule)
         return super().attention_block(query, key, value, rule)
 
     def attention_block_backward(
         self, grad: Tensor, inputs: Sequence[Tensor], output: Tensor, log_sum: Tensor, rule: AttentionRule
     ) -> Sequence[Tensor]:
         query, key, value = inputs
-        if self._takes_attention(query, key, value, key.size(2), rule):
+        if rule.suits_fused_blocks and self._takes_attention(query, key, value, key.size(2), rule):
             return npu_attention.block_backward(self._torch_npu, grad, inputs, output, log_sum, rule)
         return super().attention_block_backward(grad, inputs, output, log_sum, rule)
 

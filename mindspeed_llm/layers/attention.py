@@ -24,7 +24,6 @@ def unsupported_attention_flag(config: Any) -> str | None:
         "--window-size": config.window_size is not None and not config.window_size[0] >= config.window_size[1] == 0,
         "--attention-backend": getattr(config, "attention_backend", None) in (AttnBackend.unfused, AttnBackend.local),
         "--softmax-type": config.softmax_type != "vanilla",
-        "--context-parallel-size": config.context_parallel_size > 1,
     }
     return next((flag for flag, is_on in flags.items() if is_on), None)
 
@@ -56,9 +55,15 @@ class PackedLengths(PackedSeqParams):
         lengths.max_seqlen_q = lengths.max_seqlen_kv = max(sizes)
         return lengths
 
+    def take_angles_from(self, rows: Tensor) -> None:
+        """For a rank with only some of the tokens: each one's row in the rotary table."""
+        self.cu_seqlens_q.angle_rows = rows
+
 
 class FlashAttention(torch.nn.Module):
     """Takes the place of Megatron's `DotProductAttention`, without building the scores or a causal mask."""
+
+    spans_ranks = False
 
     def __init__(
         self,
@@ -73,6 +78,8 @@ class FlashAttention(torch.nn.Module):
         super().__init__()
         if flag := unsupported_attention_flag(config):
             raise ValueError(f"FlashAttention does not implement {flag}")
+        if config.context_parallel_size > 1 and not self.spans_ranks:
+            raise ValueError("FlashAttention sees one rank's tokens. Use ContextParallelAttention")
         self.config = config
         self.layer_number = layer_number
         self.attn_mask_type = attn_mask_type
@@ -98,6 +105,11 @@ class FlashAttention(torch.nn.Module):
             slopes=self.slopes,
         )
 
+    def dropout_stream(self, rule: AttentionRule) -> contextlib.AbstractContextManager[None]:
+        """Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream."""
+        own_stream = rule.dropout > 0 and not self.config.sequence_parallel
+        return tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext()
+
     def forward(
         self,
         query: Tensor,
@@ -120,9 +132,7 @@ class FlashAttention(torch.nn.Module):
         cache = getattr(packed_seq_params, "cache", None)
         if cache is not None and (output := cache.attend(self.layer_number, query, key, value, rule)) is not None:
             return output.flatten(1)
-        # Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream already.
-        own_stream = rule.dropout > 0 and not self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():
+        with self.dropout_stream(rule):
             if packed_seq_params is not None:
                 return _attend_packed(query, key, value, packed_seq_params, rule).flatten(1).contiguous()
             query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from mindspeed_llm.config import LayerSettings, Traits
 from mindspeed_llm.layers.attention import FlashAttention, unsupported_attention_flag
+from mindspeed_llm.layers.context.attention import ContextParallelAttention
 from mindspeed_llm.layers.experts import GroupedExperts
 from mindspeed_llm.layers.linear_no_tp import LinearNoTPWithBiasSlot
 from mindspeed_llm.layers.mlp import SwiGLUMLP, is_plain_swiglu
@@ -46,7 +47,7 @@ def uses_flash_attention(args: Namespace) -> bool:
 
 
 def needs_flash_attention(config: Any) -> bool:
-    return config.multi_latent_attention or Traits.of(config).alibi
+    return config.multi_latent_attention or Traits.of(config).alibi or config.context_parallel_size > 1
 
 
 def _takes_flash_attention(config: Any) -> bool:
@@ -96,7 +97,7 @@ def block_spec(model_config: Any, vp_stage: int | None = None) -> Any:
     config = model_config.transformer
     settings, traits = LayerSettings.of(config), Traits.of(config)
     spec = get_gpt_decoder_block_spec(config, False, qk_l2_norm=config.qk_l2_norm, vp_stage=vp_stage)
-    config.fuses_rotary = settings.fast_path and config.context_parallel_size == 1
+    config.fuses_rotary = settings.fast_path
     spec = _substituted(spec, _our_layers(config))
     for layer in spec.layer_specs:
         attention = layer.submodules.self_attention
@@ -125,7 +126,7 @@ def _our_layers(config: Any) -> dict[type, type]:
     if is_fast and not config.gradient_accumulation_fusion:  # With Apex's kernel, Megatron's linears add in place.
         layers |= {ColumnParallelLinear: FastColumnParallelLinear, RowParallelLinear: FastRowParallelLinear}
     if _takes_flash_attention(config):
-        layers[DotProductAttention] = FlashAttention
+        layers[DotProductAttention] = ContextParallelAttention if config.context_parallel_size > 1 else FlashAttention
     if config.normalization == "RMSNorm" and (is_fast or config.layernorm_zero_centered_gamma):
         layers[WrappedTorchNorm] = RMSNorm
     if is_fast and is_plain_swiglu(config):

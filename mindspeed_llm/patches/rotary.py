@@ -39,6 +39,8 @@ def _through_the_device(original: Callable[..., Tensor]) -> Callable[..., Tensor
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
+        if (rows := getattr(cu_seqlens, "angle_rows", None)) is not None:
+            return apply_rotary_pos_emb(t.unsqueeze(1), freqs[rows], config, None, mscale, *args, **kwargs).squeeze(1)
         is_plain = not args and kwargs.keys() <= _UNDERSTOOD and freqs.shape[1:] == (1, 1, t.size(-1))
         if cu_seqlens is not None:
             longest = kwargs.get("max_seqlen")
@@ -62,7 +64,8 @@ PATCHES = (
         action="wrap",
         using=_through_the_device,
         signature="t, freqs, config, cu_seqlens, mscale, ...",
-        why="Its only fused kernel is TransformerEngine's, and without it each layer computes the tables again.",
+        why="Its only fused kernel is TransformerEngine's, and without it each layer computes the tables again. "
+        "It also assumes that context parallelism splits each packed sample by itself.",
         until="The rotary kernel comes from a spec.",
     ),
 )

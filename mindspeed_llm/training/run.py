@@ -1,11 +1,13 @@
 """Handing a checked job to Megatron's `pretrain()`."""
 
+import functools
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.datasets.utils import Split
 from megatron.core.enums import ModelType
 from megatron.training import pretrain as megatron_pretrain
@@ -38,13 +40,14 @@ class Job:
         """Build and validate Megatron's config from its validated arguments. Starts nothing."""
         model = model_config(args, weights.adapter)
         model.extra_checkpoint_metadata = record.as_metadata()
-        model.pre_wrap_hooks.append(weights.install)
+        model.pre_wrap_hooks += [weights.install, functools.partial(_seed_by_context_rank, args.seed)]
         run_config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         run_config.validate()
         return cls(args, run_config, after_validation)
 
     def train_on_text(self, held_out_samples: float | None) -> None:
-        self._train(TrainingData(self.run_config, held_out_samples), ForwardStep(self.run_config))
+        step = ForwardStep(self.run_config, general_mask=self.args.attention_mask_type == "general")
+        self._train(TrainingData(self.run_config, held_out_samples), step)
 
     def train_on_samples(self, rows: Mapping[Split, Rows]) -> None:
         self._let_lengths_vary()
@@ -58,12 +61,11 @@ class Job:
         self._evaluate(SampleData(self.run_config, rows), self._sample_step(rows), tokens)
 
     def _sample_step(self, rows: Mapping[Split, Rows]) -> SampleStep:
-        args, end_to_end = self.args, uses_flash_attention(self.args)
+        args = self.args
+        options = {"end_to_end": uses_flash_attention(args), "general_mask": args.attention_mask_type == "general"}
         if args.stage != "dpo":
-            return SampleStep(self.run_config, rows, end_to_end=end_to_end)
-        return PreferenceStep(
-            self.run_config, rows, end_to_end=end_to_end, beta=args.dpo_beta, smoothing=args.dpo_label_smoothing
-        )
+            return SampleStep(self.run_config, rows, **options)
+        return PreferenceStep(self.run_config, rows, beta=args.dpo_beta, smoothing=args.dpo_label_smoothing, **options)
 
     def _let_lengths_vary(self) -> None:
         # Each batch is only as long as it needs to be, so pipeline stages must tell each other its shape.
@@ -86,3 +88,11 @@ class Job:
         # A lone process needs no launcher and no port.
         store = dist.HashStore() if self.args.world_size == 1 else None
         megatron_pretrain(self.run_config, data, ModelType.encoder_or_decoder, step, store=store, callbacks=callbacks)
+
+
+def _seed_by_context_rank(seed: int, stages: list[Any]) -> list[Any]:
+    """Once the weights are drawn. Otherwise each part of a sequence would get the same dropout."""
+    if rank := parallel_state.get_context_parallel_rank():
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        tensor_parallel.model_parallel_cuda_manual_seed(seed + 100 * stage + 1_000_003 * rank)
+    return stages

@@ -4,19 +4,21 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.datasets.utils import Split
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from mindspeed_llm import device
 from mindspeed_llm.data.samples import Rows
 from mindspeed_llm.layers.attention import PackedLengths
+from mindspeed_llm.layers.context.split import ContextSplit
 from mindspeed_llm.layers.packed_lengths import set_actual_seq_len_list
 from mindspeed_llm.layers.rotary import dynamic_rope_of
 from mindspeed_llm.models.adapted import AdaptedGPTModel
@@ -26,7 +28,10 @@ from mindspeed_llm.training.step import ForwardStep
 
 @dataclass(frozen=True)
 class Batch:
-    """Tensors are [rows, tokens]. `owners` numbers the sequence that each token belongs to."""
+    """Tensors are [rows, tokens]. `owners` numbers the sequence that each token belongs to.
+
+    `weights` cover the whole rows. The others are of this context-parallel rank's tokens.
+    """
 
     tokens: Tensor
     labels: Tensor
@@ -35,9 +40,13 @@ class Batch:
     owners: Tensor
     sequences: int
     lengths: PackedLengths | None
+    split: ContextSplit
+    masks: list[Tensor] | None = None
 
     @classmethod
-    def of(cls, sides: Sequence[tuple[np.ndarray, np.ndarray]], multiple: int, *, end_to_end: bool) -> "Batch":
+    def of(
+        cls, sides: Sequence[tuple[np.ndarray, np.ndarray]], multiple: int, split: ContextSplit, *, end_to_end: bool
+    ) -> "Batch":
         """End to end in one row, or for an attention that cannot keep them apart, a padded row each."""
         fields = [
             np.stack([ids[:-1], ids[1:], trained[1:], np.arange(len(ids) - 1), np.full(len(ids) - 1, number)])
@@ -50,19 +59,20 @@ class Batch:
         width += -width % multiple
         table = np.stack([np.pad(row, ((0, 0), (0, width - row.shape[1]))) for row in rows], 1)
         where = device.current().torch_device()
-        tokens, labels, counted, positions, owners = torch.from_numpy(table).to(where, non_blocking=True)
+        whole = torch.from_numpy(table).to(where, non_blocking=True)
+        tokens, labels, _, positions, owners = split.own(whole)
         lengths = None
         if end_to_end:
             lengths = PackedLengths.of([size for size in (*sizes, width - sum(sizes)) if size], where)
-        return cls(tokens, labels, counted.float(), positions, owners, len(sides), lengths)
+        return cls(tokens, labels, whole[2].float(), positions, owners, len(sides), lengths, split)
 
     def inputs(self) -> dict[str, Any]:
         return {
             "input_ids": self.tokens,
             "position_ids": self.positions,
-            "attention_mask": None,
+            "attention_mask": self.masks,
             "labels": self.labels,
-            "loss_mask": self.weights,
+            "loss_mask": self.split.own(self.weights),
             "packed_seq_params": self.lengths,
         }
 
@@ -70,8 +80,8 @@ class Batch:
 class SampleStep(ForwardStep):
     """Every rank reads the samples itself: all need the lengths, and the loader hands over only row numbers."""
 
-    def __init__(self, run_config: Any, rows: Mapping[Split, Rows], *, end_to_end: bool) -> None:
-        super().__init__(run_config)
+    def __init__(self, run_config: Any, rows: Mapping[Split, Rows], *, end_to_end: bool, general_mask: bool) -> None:
+        super().__init__(run_config, general_mask=general_mask)
         self._rows, self._end_to_end = rows, end_to_end
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
@@ -82,13 +92,20 @@ class SampleStep(ForwardStep):
 
     def _next_samples(self, samples: Any, stage: Any) -> Batch:
         sides = [side for split, row in next(samples).tolist() for side in self._rows[Split(split)].sides(row)]
-        multiple = stage.tp_group.size() if self._config.sequence_parallel else 1
-        batch = Batch.of(sides, multiple, end_to_end=self._end_to_end)
+        batch = Batch.of(sides, self._length_multiple(), self._split(), end_to_end=self._end_to_end)
         set_actual_seq_len_list(batch.lengths and list(itertools.accumulate(batch.lengths.sizes)))
         if rope := dynamic_rope_of(stage):
             lengths = torch.tensor([len(ids) for ids, _ in sides] or [1]).to(batch.owners.device)
             rope.follow(batch.positions, lengths[batch.owners])
-        return batch
+        if batch.split.ranks == 1 or batch.lengths is None:
+            return batch
+        positions = batch.positions[0]
+        # Dynamic rope's table has a row for each token already.
+        batch.lengths.take_angles_from(torch.arange(len(positions), device=positions.device) if rope else positions)
+        if not self._general_mask:
+            return batch
+        documents = np.repeat(np.arange(len(batch.lengths.sizes)), batch.lengths.sizes)
+        return replace(batch, masks=batch.split.document_masks(torch.from_numpy(documents).to(positions.device)[None]))
 
 
 class PreferenceStep(SampleStep):
@@ -112,8 +129,10 @@ class PreferenceStep(SampleStep):
         if not stage.post_process:
             return torch.cat([policy, reference], 1), None
         # Token by token, since the two sums would cancel.
-        gains = ((reference - policy) * batch.weights).flatten()
+        gains = ((reference - policy) * batch.split.own(batch.weights)).flatten()
         rewards = gains.new_zeros(max(2, batch.sequences)).index_add(0, batch.owners.flatten(), gains)
+        if batch.split.ranks > 1:  # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
+            rewards = reduce_from_tensor_model_parallel_region(rewards, stage.pg_collection.cp)
         return self._beta * rewards, functools.partial(self._report_pairs, batch, stage.training)
 
     @torch.no_grad()
@@ -133,5 +152,8 @@ class PreferenceStep(SampleStep):
         losses = -F.logsigmoid(margins) * (1 - self._smoothing) - F.logsigmoid(-margins) * self._smoothing
         loss, _, _ = self._report(batch.weights, is_training, losses.sum())
         pairs = loss.new_full((), len(margins))
-        sums = {"lm loss": loss, "rewards/accuracies": (margins > 0).sum(), "rewards/margins": margins.sum()}
-        return loss, pairs.int(), {name: torch.stack([value.detach().float(), pairs]) for name, value in sums.items()}
+        sums = {"lm loss": losses.sum(), "rewards/accuracies": (margins > 0).sum(), "rewards/margins": margins.sum()}
+        reported = {name: torch.stack([value.detach().float(), pairs]) for name, value in sums.items()}
+        # Megatron sums the counts over the context-parallel ranks, which all have the same pairs.
+        is_repeat = batch.split.rank > 0 and self._config.calculate_per_token_loss
+        return loss, pairs.int() * (not is_repeat), reported

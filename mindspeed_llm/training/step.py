@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 from megatron.training import get_tokenizer
 from megatron.training.losses import build_loss_func
@@ -14,6 +15,7 @@ from torch import Tensor
 from mindspeed_llm import device
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.layers.context.split import ContextSplit, Documents
 from mindspeed_llm.layers.rotary import dynamic_rope_of
 from mindspeed_llm.patches.head import fuses_loss
 
@@ -23,8 +25,8 @@ _FIELDS = ("tokens", "labels", "loss_mask", "position_ids")
 class ForwardStep:
     """Returns each micro-batch's summed loss and token count; Megatron divides by the whole batch's count."""
 
-    def __init__(self, run_config: Any) -> None:
-        self._run = run_config
+    def __init__(self, run_config: Any, *, general_mask: bool = False) -> None:
+        self._run, self._general_mask = run_config, general_mask
         self._config = run_config.model.transformer
         self._vocab_size = LayerSettings.of(self._config).unpadded_vocab_size
         self._separates_documents = run_config.data.dataset.reset_attention_mask
@@ -37,19 +39,37 @@ class ForwardStep:
         rope = dynamic_rope_of(stage)
         if not (stage.pre_process or stage.post_process or self._separates_documents or rope):
             return model(None, None, None), None
-        tokens, labels, counted, positions = self._next_batch(samples, stage)
-        mask = _document_mask(tokens, get_tokenizer().eod) if self._separates_documents else None
-        weights = counted.float()
+        batch, split = self._next_batch(samples, stage), self._split()
+        mask = self._document_mask(batch[0]) if self._separates_documents else None
         if rope is not None:
+            length = batch.size(2)
             inputs = (
-                counted.sum(1, keepdim=True)
-                if self._config.variable_seq_lengths
-                else counted.new_full((1, 1), tokens.size(1))
+                batch[2].sum(1, keepdim=True) if self._config.variable_seq_lengths else batch.new_full((1, 1), length)
             )
-            rope.follow(torch.arange(tokens.size(1), device=tokens.device)[None], inputs + 1)
+            rope.follow(split.own(torch.arange(length, device=batch.device))[None], inputs + 1)
+        tokens, labels, counted, positions = split.own(batch)
+        weights = counted.float()
         head = self._summed_loss if fuses_loss(stage) else None
         output = model(tokens, positions, mask, labels=labels, loss_mask=weights, output_processor=head)
-        return output, functools.partial(self._report, weights, stage.training)
+        return output, functools.partial(self._report, batch[2], stage.training)
+
+    def _split(self) -> ContextSplit:
+        return ContextSplit.of(self._config, parallel_state.get_context_parallel_rank())
+
+    def _length_multiple(self) -> int:
+        config = self._config
+        chunks = 2 * config.context_parallel_size if config.context_parallel_size > 1 else 1
+        return chunks * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+
+    def _document_mask(self, tokens: Tensor) -> Any:
+        """What keeps a query from its future and from earlier documents, in the form that the attention takes."""
+        ends, split = tokens == get_tokenizer().eod, self._split()
+        documents = ends.cumsum(1) - ends.long()
+        if split.ranks == 1:
+            return split.document_masks(documents)[0]
+        if self._general_mask:
+            return split.document_masks(documents)
+        return Documents([row.bincount().tolist() for row in documents.cpu()])
 
     def _next_batch(self, samples: Any, stage: Any) -> Tensor:
         """The fields as one [4, batch, sequence] tensor, so that tensor-parallel ranks need one broadcast."""
@@ -66,9 +86,8 @@ class ForwardStep:
         if group.size() > 1:
             dist.broadcast(batch, dist.get_global_rank(group, 0), group=group)
         if self._config.variable_seq_lengths:
-            multiple = group.size() if self._config.sequence_parallel else 1
             longest = max(1, int(batch[2].sum(1).max()))
-            batch = batch[:, :, : longest + -longest % multiple].contiguous()
+            batch = batch[:, :, : longest + -longest % self._length_multiple()].contiguous()
         return batch
 
     def _check_ids(self, ids: Tensor) -> None:
@@ -97,7 +116,10 @@ class ForwardStep:
             scale = self._config.grad_scale_func(scale).reshape(())
         return output_layer.weighted_loss(hidden_states, labels.t(), loss_mask.t(), output_weight, backward_scale=scale)
 
-    def _report(self, weights: Tensor, is_training: bool, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _report(self, counted: Tensor, is_training: bool, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """`counted` covers the whole sequences, and `output` only this rank's tokens."""
+        split = self._split()
+        weights = split.own(counted).float()
         # Through Megatron's function for its checks of NaN and spikes. A fused loss is weighted already.
         loss, _, _ = self._megatron_loss(torch.ones_like(output) if output.dim() == 0 else weights, output)
         tokens = weights.sum()
@@ -105,12 +127,7 @@ class ForwardStep:
             self.trained_tokens = self.trained_tokens + tokens.long()
         reported = torch.stack([loss.detach(), tokens])
         if is_training and not self._config.calculate_per_token_loss:
+            # Megatron divides by this count, and then averages over the context-parallel ranks too.
+            loss, tokens = loss * split.ranks, counted.sum()
             reported /= tokens.clamp(min=1)
         return loss, tokens.int(), {"lm loss": reported}
-
-
-def _document_mask(tokens: Tensor, eod: int) -> Tensor:
-    """True where a query must not see a key: in its future, or in an earlier document."""
-    ends = tokens == eod
-    document = ends.cumsum(1) - ends.long()
-    return ~(document[:, None, :, None] == document[:, None, None, :]).tril()

@@ -10,18 +10,18 @@ from megatron.core.transformer import TransformerConfig
 from tests.support.forking import fork_ranks
 
 
-def on_ranks(function, tensor=1):
+def on_ranks(function, tensor=1, context=1):
     """Run a function that asserts things inside Megatron's process groups."""
 
     def run():
         dist.init_process_group("gloo")
-        parallel_state.initialize_model_parallel(tensor)
+        parallel_state.initialize_model_parallel(tensor, context_parallel_size=context)
         torch.manual_seed(0)
         tensor_parallel.model_parallel_cuda_manual_seed(7)
         function()
         dist.barrier()
 
-    outcome = fork_ranks(run, tensor)
+    outcome = fork_ranks(run, tensor * context)
     assert outcome.status == 0, outcome.stderr
 
 

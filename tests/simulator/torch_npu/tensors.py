@@ -1,6 +1,7 @@
 """Runs torch's own operators for npu tensors with the CPU's kernels, and refuses what a real device refuses."""
 
 import contextlib
+import functools
 
 import torch
 
@@ -153,3 +154,5 @@ torch.serialization.register_package(
     1, lambda storage: None, lambda storage, place: _same_memory(storage, NPU) if place.startswith("npu") else None
 )
 torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
+_real_tensor = torch.tensor
+torch.tensor = functools.wraps(_real_tensor)(lambda *args, pin_memory=False, **kwargs: _real_tensor(*args, **kwargs))
