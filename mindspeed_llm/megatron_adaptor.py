@@ -24,11 +24,12 @@ _SUBJECTS = {
         "norm",
         "rotary",
         "optimizer",
+        "fsdp",
         "mla",
         "datasets",
         "core_on_device",
     ),
-    "megatron.training": ("arguments", "checkpoint_keys", "resume", "training_on_device"),
+    "megatron.training": ("arguments", "checkpoint_keys", "resume", "saving", "training_on_device"),
 }
 
 # Megatron imports these on every device, and they import triton unguarded.

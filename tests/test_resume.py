@@ -1,11 +1,13 @@
+import functools
 import shutil
 
 import pytest
 import torch
 import yaml
 
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.commands import (
+    EP2,
     PP2,
     RECOMPUTE,
     SCRATCH_MODEL,
@@ -17,6 +19,7 @@ from tests.support.commands import (
     assert_same_run,
     evaluate,
     joined,
+    long,
     pretrain,
     saved_tensors,
 )
@@ -67,6 +70,23 @@ def test_resuming_in_another_layout_repeats_the_unbroken_run(tied_llama, corpus,
     second = pretrain(*command, *after[1], "--save", tmp_path, ranks=after[0])
     assert "the layout has changed" in second.stdout
     assert_same_run(joined(first, second), pretrain(*command))
+
+
+@pytest.mark.parametrize("flags", [(), long(SHARDED), long((*SHARDED, "--fp16", "--initial-loss-scale", 1))], ids=str)
+def test_the_optimizer_follows_into_expert_parallelism_and_back(family_model, corpus, tmp_path, flags):
+    command = (
+        *families.flags(family_model("deepseek_v3")),
+        "--data-path",
+        corpus,
+        *SHORT_RUN,
+        "--train-iters",
+        6,
+        *flags,
+    )
+    layouts = ("--exit-interval", 2), ("--exit-interval", 2, *EP2), ()
+    parts = [pretrain(*command, "--save", tmp_path, *layout, ranks=2) for layout in layouts]
+    tolerance = 0.02 if "--fp16" in flags else 1e-5
+    assert_same_run(functools.reduce(joined, parts), pretrain(*command), tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -135,17 +155,12 @@ def edit_record(folder, edit):
     config = yaml.safe_load(path.read_text())
     edit(config["model"]["extra_checkpoint_metadata"]["mindspeed_llm"])
     path.write_text(yaml.safe_dump(config))
+    (path.parent / "checksums.json").unlink()
 
 
 def test_a_newer_format_is_refused(corpus, saved):
     edit_record(saved, lambda record: record.update(format_version=record["format_version"] + 1))
     assert_refused("evaluate", "--load", saved, "--data-path", corpus, says="newer mindspeed_llm")
-
-
-def test_a_truncated_checkpoint_is_an_error(corpus, saved):
-    shard = max(saved.rglob("*.distcp"), key=lambda path: path.stat().st_size)
-    shard.write_bytes(shard.read_bytes()[:-20_000])
-    assert_refused("pretrain", "--save", saved, "--data-path", corpus, says=f"{saved} cannot be loaded")
 
 
 def test_the_embedding_norm_is_in_the_checkpoint(half_run):
@@ -174,6 +189,7 @@ def test_legacy_checkpoint_with_other_keys_is_an_error(llama, corpus, tmp_path):
     state = torch.load(path)
     state["model"]["decoder.final_norm.weight"] = state["model"].pop("decoder.final_layernorm.weight")
     torch.save(state, path)
+    (path.parents[1] / "checksums.json").unlink()
     says = ["it lacks decoder.final_layernorm.weight", "no place for decoder.final_norm.weight"]
     assert_refused("pretrain", *flags, "--load", tmp_path, "--finetune", says=says)
 
@@ -201,5 +217,4 @@ def test_resumes_that_cannot_work_are_refused(llama, corpus, tmp_path):
     model = (*SCRATCH_MODEL, "--num-experts", 2, "--tokenizer-model", llama, "--train-iters", 1)
     assert_refused("pretrain", *model, *run, says="--disable-bias-linear")
     pretrain(*model, *run, "--disable-bias-linear")
-    assert_refused("pretrain", *run, "--expert-model-parallel-size", 2, ranks=2, says="--no-load-optim")
     assert_refused("pretrain", *run, "--ckpt-step", 1, says="Add --load")

@@ -1,45 +1,119 @@
-"""Ending a failed command with one message, however many ranks fail."""
+"""Ending a failed command with one message, the first cause, however many ranks fail."""
 
 import contextlib
+import json
 import os
+import re
 import sys
+import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from mindspeed_llm.cluster.lifeline import Cause
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.patching import PatchError
 
+if TYPE_CHECKING:
+    from mindspeed_llm.cluster.crew import Crew
+
 MARKER = "failure-reported"
+
+_INTERRUPTED = 130
+_SECONDS_TO_CLEAN_UP = 3
+# What a rank gets in a collective when another has gone.
+_LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|Read error")
+
+_crew: "Crew | None" = None
+_announcing = threading.Lock()
+_has_announced = False
+
+
+@contextlib.contextmanager
+def ending_together(crew: "Crew") -> Iterator[None]:
+    """Inside `reported`: a failure on any rank ends this one too, whatever it is doing."""
+    global _crew
+    _crew = crew
+    crew.watch(_end_with)
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code == 0:
+            crew.leave()
+        raise
+    crew.leave()
 
 
 @contextlib.contextmanager
 def reported(*, with_traceback: bool) -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
-        if "TORCHELASTIC_ERROR_FILE" not in os.environ:  # Otherwise the launcher says so.
-            sys.stderr.write("\ninterrupted\n")
-        sys.exit(130)
-    except Exception as error:
-        expected = isinstance(error, UserError | PatchError)
-        text = traceback.format_exc() if with_traceback or not expected else ""
-        if expected:
-            text += f"error: {error}\n"
-        if _is_first_to_fail():
+    except (Exception, KeyboardInterrupt) as error:
+        cause = _cause_of(error, with_traceback=with_traceback)
+        if _crew is not None and _crew.lifeline is not None:
+            may_follow = bool(_LOST_CONTACT.search(f"{error} {error.__cause__}"))
+            cause = _crew.lifeline.first_cause(cause, may_follow_another=may_follow)
+        _announce(cause)
+        sys.exit(cause.status)
+
+
+def _cause_of(error: BaseException, *, with_traceback: bool) -> Cause:
+    rank = int(os.environ.get("RANK", 0))
+    if isinstance(error, KeyboardInterrupt):
+        return Cause(rank, _INTERRUPTED, "interrupted")
+    if isinstance(error, UserError | PatchError):
+        return Cause(rank, 2, str(error), traceback.format_exc() if with_traceback else "")
+    return Cause(rank, 1, "", traceback.format_exc())
+
+
+def _end_with(cause: Cause) -> None:
+    _announce(cause)
+    time.sleep(_SECONDS_TO_CLEAN_UP)
+    os._exit(cause.status)
+
+
+def _announce(cause: Cause) -> None:
+    global _has_announced
+    with _announcing:
+        if _has_announced:
+            return
+        _has_announced, text = True, _text_of(cause)
+        _leave_for_torchrun(text)
+        if text and _is_first_on_this_machine():
             sys.stderr.write(text)
             sys.stderr.flush()
-        sys.exit(2 if expected else 1)
 
 
-def _is_first_to_fail() -> bool:
-    """On this machine. Later failures are the same one, or follow from it."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if not error_file:
+def _text_of(cause: Cause) -> str:
+    if cause.status == _INTERRUPTED:  # A launcher says so itself.
+        return "" if "TORCHELASTIC_ERROR_FILE" in os.environ else "\ninterrupted\n"
+    if not cause.message:
+        return (f"rank {cause.rank} failed:\n" if _crew and _crew.size > 1 else "") + cause.traceback
+    is_far = _crew is not None and len(_crew.host_leaders) > 1 and cause.status == 2
+    return f"{cause.traceback}error: {f'on rank {cause.rank}: ' if is_far else ''}{cause.message}\n"
+
+
+def _leave_for_torchrun(text: str) -> None:
+    """Its report comes last, and quotes this file."""
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": text, "timestamp": str(int(time.time()))}
+        with contextlib.suppress(OSError):
+            Path(error_file).write_text(json.dumps({"message": {"message": text, "extraInfo": details}}))
+
+
+def _is_first_on_this_machine() -> bool:
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        marker = Path(error_file).parent.parent / MARKER  # Each rank has a folder inside one for the attempt.
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        step = "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+        marker = Path(tempfile.gettempdir()) / f"mindspeed-llm-{step}-{MARKER}"
+    else:
         return True
     try:
-        # torchrun gives each rank a folder inside one for the attempt.
-        (Path(error_file).parent.parent / MARKER).touch(exist_ok=False)
+        marker.touch(exist_ok=False)
     except FileExistsError:
         return False
     except OSError:

@@ -24,6 +24,7 @@ _TRAINING = """\
   --train-iters N              how many steps to train for, in place of --epochs
   --save DIR, --save-interval N
                                where and how often to save; a checkpoint found there is resumed
+  --async-save                 write checkpoints while training goes on
   --load DIR [--finetune]      continue from a checkpoint [or start a new run from its weights]
   --global-batch-size N        sequences per step
   --lr X                       peak learning rate (the default suits the kind of run, and is printed)
@@ -119,6 +120,10 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--sample-tokens", type=positive, default=64, metavar="N", help="the longest such answer (default: 64)")
     add("--loss-per-micro-batch", action="store_true", help="weigh micro-batches alike, not tokens, as MindSpeed does")
     add("--no-fast-path", action="store_false", dest="fast_path", help="use Megatron's own layers, for comparison")
+
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--keep-last", type=positive, metavar="N", help="after each good save, delete all but the newest N checkpoints")
+    add("--no-shared-storage", action="store_true", help="hosts may have a --save folder each; each gets a whole copy")
 
     add = parser.add_argument_group("pipeline").add_argument
     add("--num-layer-list", type=_counts, metavar="N,N,...", help="the number of layers on each pipeline stage")

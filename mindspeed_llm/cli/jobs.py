@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,22 @@ from mindspeed_llm.cli import (
     adapter_flags,
     context_flags,
     data_flags,
+    failure,
+    fsdp_flags,
     job_data,
     layout,
     model_flags,
+    recovery,
     refusals,
     resume,
     sample_flags,
+    save_flags,
     stages,
 )
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors, validate
 from mindspeed_llm.cli.summary import print_summary
+from mindspeed_llm.cluster.crew import Crew
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.data.corpus import Corpus
 from mindspeed_llm.data.encoder import Encoder
@@ -36,6 +41,7 @@ from mindspeed_llm.inference.prompts import Prompts
 from mindspeed_llm.training.checkpoints import RunRecord
 from mindspeed_llm.training.run import Job
 from mindspeed_llm.training.sample_answers import SampleAnswers
+from mindspeed_llm.training.saving import Saver
 from mindspeed_llm.training.weights import Weights, reference_to
 
 _DEFAULT_SEQ_LENGTH = 2048
@@ -58,12 +64,19 @@ _TRAINING_ONLY: dict[str, Any] = {
 
 
 def run(command: str, words: list[str]) -> None:
-    trains = command != "evaluate"
     arguments = Arguments(words)
-    args = arguments.args
     arguments.default({"transformer_impl": "local"})
     refusals.refuse_unsupported(arguments)
     layout.check_counts(arguments)
+    # Torch's distributed checkpoints would unpickle whatever a file names.
+    os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+    os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
+    with failure.ending_together(crew := Crew()):
+        _run(command, arguments, crew)
+
+
+def _run(command: str, arguments: Arguments, crew: Crew) -> None:
+    args, trains = arguments.args, command != "evaluate"
     data_flags.check_data_is_named(arguments, trains=trains)
     sources = data_flags.find_sources(arguments, trains=trains)
     if not trains:
@@ -72,7 +85,12 @@ def run(command: str, words: list[str]) -> None:
         args.stage = args.stage or ("pretrain" if found == "pretrain" else "sft")
 
     loaded = adapter_flags.route_lora_load(arguments)
-    start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains), command)
+    recovered = recovery.Recovery(arguments, crew) if args.save else None
+    newest = recovered.iteration if recovered else None
+    start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains, newest=newest), command)
+    recovery.check_hosts_agree(crew, {"the checkpoint to start from": start.checkpoint and start.checkpoint.identity()})
+    if start.checkpoint and not newest:
+        recovery.check_whole(crew, "--load", start.checkpoint)
     refusals.refuse_for_stage(arguments)
     hf_model = HfModel(args.hf_model) if args.hf_model else None
     if args.use_checkpoint_args and start.checkpoint and not start.record:
@@ -82,7 +100,9 @@ def run(command: str, words: list[str]) -> None:
     has_weights = bool(hf_model or start.checkpoint)
     _set_defaults(arguments, trains=trains, lr=_default_lr(args.stage, has_weights, adapter is not None))
     resume.inherit(arguments, start)
+    fsdp_flags.settle(arguments, has_adapters=adapter is not None)
     _check_flags(arguments, trains=trains, has_weights=has_weights)
+    policy = save_flags.settle(arguments)
 
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
@@ -90,10 +110,13 @@ def run(command: str, words: list[str]) -> None:
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
     data = job_data.prepare(arguments, sources, encoder, trains=trains)
     weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
-    job = _configure(arguments, hf_model, start, weights, data.corpora, encoder)
+    job = _configure(arguments, hf_model, start, weights, data.corpora, encoder, crew)
     if _is_finished(arguments, start):
         return
     _prepare_outputs(arguments)
+    if recovered is not None:
+        recovered.lock()
+        job = replace(job, saver=Saver(recovered.storage, policy))
     if args.timing_log_level:
         logging.getLogger("megatron.core.timers").setLevel(logging.INFO)
     if trains and hf_model and hf_model.asks_for_balance_loss and not arguments.given("moe_aux_loss_coeff"):
@@ -195,6 +218,7 @@ def _configure(
     weights: Weights,
     corpora: dict[str, Corpus],
     encoder: Encoder,
+    crew: Crew,
 ) -> Job:
     args, earlier = arguments.args, start.record or RunRecord()
     if weights.initial is not None:
@@ -207,6 +231,8 @@ def _configure(
         )
     resume.fit_schedule_to_length(arguments, start)
     training = resume.training_of(arguments)
+    if args.use_megatron_fsdp:  # Megatron's checks insist. `PlainCheckpoints` changes it back once they are over.
+        args.ckpt_format = "fsdp_dtensor"
     validate(args)
     begins_here = isinstance(weights.initial, HfWeights) or (earlier.origin and start.is_own_run)
     base = weights.initial if weights.adapter else weights.reference
@@ -223,6 +249,9 @@ def _configure(
         hf_files=earlier.hf_files or (hf_model.config_files() if hf_model else {}),
     )
     resume.check_same_run(start, record)
+    weights_digests = [record.origin, record.base and record.base["digest"]]
+    facts = {"their data": record.data, "the model's weights": weights_digests}
+    recovery.check_hosts_agree(crew, facts | {"their flags": [record.architecture, record.training, record.adapter]})
     samples = []
     if args.sample_prompt:
         refusals.refuse_for_generation(arguments)
@@ -231,7 +260,7 @@ def _configure(
     elif arguments.given("sample_tokens"):
         raise UserError("--sample-tokens would be ignored without --sample-prompt. Add that, or leave it out.")
     with refusals_as_errors():
-        return Job.configure(args, weights, record, samples)
+        return Job.configure(args, weights, record, samples, crew.store)
 
 
 def _prepare_outputs(arguments: Arguments) -> None:

@@ -16,6 +16,8 @@ from mindspeed_llm import device
 from mindspeed_llm.cli.failure import MARKER
 from mindspeed_llm.errors import UserError
 
+_SECONDS_TO_SAVE = 600  # After SIGTERM, for the step under way and a checkpoint.
+
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -29,6 +31,7 @@ def launch(words: list[str], ranks: int) -> int:
             f"--nproc {ranks}: this machine has {limit} {here.name} device(s). Lower it, or use --device cpu."
         )
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // ranks)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     logging.disable(logging.ERROR)  # The rank that fails says why; the launcher would bury that.
     with tempfile.TemporaryDirectory(prefix="mindspeed-llm-") as folder:

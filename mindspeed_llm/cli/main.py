@@ -10,9 +10,11 @@ from collections.abc import Sequence
 
 from mindspeed_llm import __version__, console, device
 from mindspeed_llm.cli import allocator, failure, flags, inference_flags
+from mindspeed_llm.cluster import slurm
 from mindspeed_llm.errors import UserError
 
 _GENERATING = ("generate", "chat")
+_FSDP = {"--use-torch-fsdp2", "--use-megatron-fsdp"}
 
 
 def program(command: str | None = None) -> None:
@@ -82,6 +84,8 @@ def _run_tool(command: str, words: list[str]) -> None:
 
 def _run_job(command: str, words: list[str]) -> None:
     options = _job_options(command, words)
+    if not _FSDP.isdisjoint(words) and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") == "1":
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # FSDP overlaps on several queues. The driver reads this once.
     device.select(options.device)
     device.current()  # The first to import torch, so that a broken installation gets a plain message.
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
@@ -94,9 +98,7 @@ def _run_job(command: str, words: list[str]) -> None:
 
             sys.exit(launch([command, *words], options.nproc))
 
-    if "WORLD_SIZE" not in os.environ:
-        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not options.help_megatron:
-            raise UserError("srun started several tasks that know nothing of each other. Have it start torchrun.")
+    if "WORLD_SIZE" not in os.environ and (options.help_megatron or not slurm.adopt_task()):
         os.environ.update(RANK="0", WORLD_SIZE="1")
 
     from mindspeed_llm.cli import quiet

@@ -1,14 +1,23 @@
 """Plain words for the ways in which Megatron stops."""
 
 import contextlib
+import pickle
+import re
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 
 from megatron.training import arguments as megatron_arguments
+from megatron.training import get_train_state
 from torch.distributed.checkpoint import CheckpointException
 
+from mindspeed_llm.cli.memory_advice import memory_advice
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.training.guards import not_finite
+from mindspeed_llm.training.saving import write_failure
+
+_PASSES = {"forward_step", "backward_step"}
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -41,24 +50,26 @@ def failures_explained(args: Namespace) -> Iterator[None]:
     except (Exception, CheckpointException) as error:
         frames = traceback.walk_tb(error.__traceback__)
         inside = {frame.f_code.co_name for frame, _ in frames if frame.f_globals["__name__"].startswith("megatron.")}
+        if _is_out_of_memory(error):
+            raise UserError(memory_advice(args, in_a_pass=bool(inside & _PASSES))) from error
         if "validate_result" in inside:
-            raise UserError(
-                "the loss or a gradient is NaN or infinite, so training stopped before it reached the weights. "
-                "Lower --lr, or use --bf16 in place of --fp16."
-            ) from error
+            raise not_finite(get_train_state().iteration + 1) from error
         if "load_checkpoint" in inside:
             raise UserError(
                 f"the checkpoint in {args.load} cannot be loaded: {_reason(error)}. Give the flags that it was "
                 "trained with or, if it is damaged, go back to an earlier one."
             ) from error
         if "save_checkpoint" in inside:
-            raise UserError(
-                f"--save {args.save}: the checkpoint could not be written: {_reason(error)}. Earlier ones are "
-                "unchanged; check the free space, and run the same command again."
-            ) from error
+            raise write_failure(args.save, _reason(error)) from error
         if isinstance(error, AssertionError | ValueError | NotImplementedError) and not inside & {"train", "evaluate"}:
             raise _refusal(error) from error
         raise
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
 
 
 def _refusal(error: BaseException) -> UserError:
@@ -68,6 +79,12 @@ def _refusal(error: BaseException) -> UserError:
 def _reason(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error, _ = next(iter(error.failures.values()))
+    if isinstance(error, pickle.UnpicklingError):
+        return "it holds a Python object that is not plain data, and loading that could run code"
+    if "unexpected pos" in str(error):  # All that torch says of a write that failed.
+        return "the disk took only a part of a file"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
     if text := " ".join(str(error).split()).rstrip("."):
         return text
     frames = traceback.extract_tb(error.__traceback__)

@@ -16,8 +16,8 @@ from mindspeed_llm.patches.arguments import has_transformer_engine
 # Patterns of argument names, under the reason why any value but the default is refused.
 _REFUSED = {
     "is not supported yet": (
-        "dynamic_context_parallel attention_cp_layout use_torch_fsdp2 "
-        "use_megatron_fsdp *_num_weight_shards *_num_sequence_shards init_model_with_meta_device async_save "
+        "dynamic_context_parallel attention_cp_layout "
+        "*_num_weight_shards *_num_sequence_shards init_model_with_meta_device "
         "mtp_* freeze_base_model_for_mtp hybrid_* is_hybrid_model experimental_attention_variant heterogeneous_* "
         "wide_residual_* *mhc* moe_shortcut_connection moe_num_hash_layers moe_use_upcycling mla_down_proj_fusion "
         "sft use_varlen_dataset sequence_packing_scheduler dataloader_inter_document_masking max_seq_length_per_sample "

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_llm import console, device
+from mindspeed_llm.cli import fsdp_flags
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
@@ -29,6 +30,9 @@ _LOSS = (
 _BATCH = ("global_batch_size", "step_batch_size_schedule")
 _INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format", "qlora_save_dequantize")
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
+# Checkpoints of format version 1 lack these.
+_LATER = {"context_parallel_size": 1}
+_LAYOUT_AND_CONTEXT = (*_LAYOUT, "context_parallel_size")
 _STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng", "stage")
 
 
@@ -44,14 +48,22 @@ class Start:
 
 
 def training_of(arguments: Arguments) -> dict[str, Any]:
-    names = (*_INHERITED, *_BATCH, *_LENGTH, *_LAYOUT, *_STATE)
-    return {name: plain(getattr(arguments.args, name)) for name in names} | {"device": device.current().name}
+    names = (*_INHERITED, *_BATCH, *_LENGTH, *_LAYOUT, *_STATE, *_LATER)
+    return {name: plain(getattr(arguments.args, name)) for name in names} | {
+        "device": device.current().name,
+        "use_distributed_optimizer": arguments.args.use_distributed_optimizer and not arguments.args.use_megatron_fsdp,
+    }
 
 
-def choose_start(arguments: Arguments, *, trains: bool) -> Start:
+def choose_start(arguments: Arguments, *, trains: bool, newest: int | None = None) -> Start:
+    """`newest` is the latest sound iteration in --save."""
     args = arguments.args
     same_folder = bool(args.load and args.save) and os.path.realpath(args.load) == os.path.realpath(args.save)
-    if trains and args.save and (own := Checkpoint.find("--save", args.save, args.ckpt_step if same_folder else None)):
+    if (
+        trains
+        and args.save
+        and (own := Checkpoint.find("--save", args.save, (args.ckpt_step if same_folder else None) or newest))
+    ):
         if not same_folder or args.finetune:  # These flags were meant for the checkpoint that the run began with.
             args.no_load_optim = args.no_load_rng = None
         if args.ckpt_step and not (args.load or args.pretrained_checkpoint):
@@ -114,7 +126,7 @@ def inherit(arguments: Arguments, start: Start) -> None:
         args.auto_detect_ckpt_format = True
     if start.checkpoint is None or start.record is None:
         return
-    stored, where = start.record.training, f"the checkpoint in {start.checkpoint.folder}"
+    stored, where = _LATER | start.record.training, f"the checkpoint in {start.checkpoint.folder}"
     if stored["ckpt_format"] == "torch":
         for name in _LAYOUT[:3]:
             if getattr(args, name) != stored[name]:
@@ -130,7 +142,10 @@ def inherit(arguments: Arguments, start: Start) -> None:
         arguments.default({name: stored[name] for name in _BATCH})
     if not any(map(arguments.given, (*_LENGTH, "epochs"))):
         arguments.default({name: stored[name] for name in _LENGTH})
-    args.no_load_rng = args.no_load_rng or stored["no_save_rng"] or stored["device"] != device.current().name
+    has_moved = any(getattr(args, name) != stored[name] for name in _LAYOUT_AND_CONTEXT)
+    args.no_load_rng = (
+        args.no_load_rng or stored["no_save_rng"] or has_moved or stored["device"] != device.current().name
+    )
     if stored["no_save_optim"] and not args.no_load_optim:
         raise UserError(
             f"{where} has no optimizer state, so it cannot be continued. Start a new run from its weights with "
@@ -148,13 +163,13 @@ def _fit_optimizer(arguments: Arguments, stored: dict[str, Any], where: str) -> 
                 f"{arguments.flag(name)} is {getattr(args, name)}, but was {stored[name]} for {where}, whose optimizer "
                 "state depends on it. Use the same, or start a new run with --load, --finetune and another --save."
             )
-    if (args.expert_model_parallel_size > 1) != (stored["expert_model_parallel_size"] > 1):
-        raise UserError(
-            f"{where} was saved with --expert-model-parallel-size {stored['expert_model_parallel_size']}, and its "
-            "optimizer state cannot move between 1 and more than 1. Use the same, or add --no-load-optim."
-        )
     sharded = stored["use_distributed_optimizer"]
-    if args.use_distributed_optimizer != sharded:
+    if sharded and fsdp_flags.is_on(args):
+        raise UserError(
+            f"{where} was saved with --use-distributed-optimizer, whose state FSDP cannot take over. Leave out FSDP, "
+            "or add --no-load-optim."
+        )
+    if args.use_distributed_optimizer != sharded and not args.use_megatron_fsdp:
         console.say(
             f"note: continuing {'with' if sharded else 'without'} --use-distributed-optimizer, as {where} was saved. "
             "The results are the same either way."
@@ -205,8 +220,8 @@ def check_same_run(start: Start, new: RunRecord) -> None:
         console.say(
             f"note: continuing at the sample number of {folder}, though {differences[0]}. --finetune starts at 0."
         )
-    for what, names in (("layout", _LAYOUT), ("device", ("device",))):
-        if any(old.training[name] != new.training[name] for name in names):
+    for what, names in (("layout", _LAYOUT_AND_CONTEXT), ("device", ("device",))):
+        if any((_LATER | old.training)[name] != new.training[name] for name in names):
             console.say(f"note: the {what} has changed, so dropout's random state starts again from --seed.")
 
 

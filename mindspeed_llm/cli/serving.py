@@ -33,7 +33,7 @@ _TYPICAL_LENGTH = 512  # For weighing the stages: few texts fill a long context.
 _FOR_TRAINING = (
     "data_path train_data_path valid_data_path test_data_path mock_data save train_iters train_samples epochs "
     "stage pack map_keys metrics_file eval_iters sample_prompt "
-    "reset_attention_mask reset_position_ids moe_expert_capacity_factor"
+    "use_torch_fsdp2 use_megatron_fsdp reset_attention_mask reset_position_ids moe_expert_capacity_factor"
 )
 
 

@@ -1,9 +1,11 @@
 """Tokenising raw files once, into a cache keyed on their content and the settings."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from filelock import FileLock
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from tqdm import tqdm
 
+from mindspeed_llm.cluster.storage import sync
 from mindspeed_llm.data.files import kind_of
 from mindspeed_llm.data.manifest import FORMAT_VERSION, SUFFIXES, Manifest
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
@@ -30,26 +33,50 @@ def tokenise(paths: Sequence[Path], recipe: Recipe, folder: Path) -> str:
     contents = [[full_digest(path), kind_of(path)] for path in paths]
     key = hashlib.sha256(json.dumps([FORMAT_VERSION, contents, recipe.identity()]).encode()).hexdigest()
     prefix = str(folder / f"{recipe.kind}-{key[:32]}")
-    if not _is_complete(prefix):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{prefix}.lock"):  # One rank does the work, and the others find it done.
-                if not _is_complete(prefix):
-                    _write(prefix, paths, recipe)
-        except OSError as error:
-            raise UserError(
-                f"the token cache in {folder} cannot be written ({error}). Set --data-cache-path."
-            ) from error
+    with _filling(folder, prefix, SUFFIXES) as partial:
+        if partial:
+            _write(partial, paths, recipe)
     return prefix
 
 
-def _is_complete(prefix: str) -> bool:
-    return all(os.path.isfile(prefix + suffix) for suffix in SUFFIXES)
+def arrays(folder: Path, name: str, count: int, build: Callable[[], Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """What `build` returns, mapped from the cache."""
+    prefix, suffixes = str(folder / name), [f".{number}.npy" for number in range(count)]
+    with _filling(folder, prefix, suffixes) as partial:
+        for path, array in zip(partial, build() if partial else (), strict=True):
+            with path.open("wb") as file:
+                np.save(file, array)
+    return [np.load(prefix + suffix, mmap_mode="r") for suffix in suffixes]
 
 
-def _write(prefix: str, paths: Sequence[Path], recipe: Recipe) -> None:
+@contextlib.contextmanager
+def _filling(folder: Path, prefix: str, suffixes: Sequence[str]) -> Iterator[list[Path]]:
+    """Yields the files to write, or none if the entry is there. They get their names only when all are whole.
+
+    One rank does the work, and the others find it done. Where locks do not reach, several write the same bytes.
+    """
+    final, own = [Path(prefix + suffix) for suffix in suffixes], uuid.uuid4().hex
+    partial = [Path(f"{path}.{own}.partial") for path in final]
+    try:
+        with contextlib.ExitStack() as stack:
+            if not all(map(Path.is_file, final)):
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(f"{prefix}.lock"))
+            if all(map(Path.is_file, final)):
+                yield []
+                return
+            for path in partial:
+                stack.callback(path.unlink, missing_ok=True)
+            yield partial
+            for source, target in zip(partial, final, strict=True):
+                sync(source)
+                source.replace(target)
+    except OSError as error:
+        raise UserError(f"the token cache in {folder} cannot be written ({error}). Set --data-cache-path.") from error
+
+
+def _write(partial: Sequence[Path], paths: Sequence[Path], recipe: Recipe) -> None:
     manifest = Manifest(kind=recipe.kind, vocabulary=recipe.encoder.vocabulary_digest)
-    partial = [Path(f"{prefix}{suffix}.{os.getpid()}.partial") for suffix in SUFFIXES]
     builder = IndexedDatasetBuilder(str(partial[0]), DType.optimal_dtype(recipe.encoder.vocab_size))
     try:
         with tqdm(desc="tokenising", unit=" tokens", unit_scale=True, disable=None, leave=False, delay=1) as progress:
@@ -65,9 +92,5 @@ def _write(prefix: str, paths: Sequence[Path], recipe: Recipe) -> None:
             raise UserError(f"there is no {what} in {', '.join(map(str, paths))}. Give data that is not empty.")
         builder.finalize(str(partial[1]))
         manifest.write(partial[2])
-        for source, suffix in zip(partial, SUFFIXES, strict=True):
-            source.replace(prefix + suffix)
     finally:
         builder.data_file.close()
-        for path in partial:
-            path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """The samples that training, validation and evaluation see."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.datasets.utils import Split
 from torch import Tensor
 
+from mindspeed_llm.data import cache
 from mindspeed_llm.data.tokens import TokenFile
 
 type Sample = dict[str, Tensor]
@@ -99,7 +101,11 @@ class CorpusDataset(GPTDataset):
         return self._text.per_epoch if self.num_samples is None else ENDLESS
 
     def _build_document_sample_shuffle_indices(self) -> tuple[Any, Any, Any]:
-        return super()._build_document_sample_shuffle_indices() if self._text is None else (None, None, None)
+        if self._text is not None:
+            return None, None, None
+        build, name = super()._build_document_sample_shuffle_indices, f"index-{self.unique_description_hash}"
+        documents, samples, shuffle = cache.arrays(Path(self.config.index_folder), name, 3, build)
+        return documents, samples, shuffle
 
     def _query_document_sample_shuffle_indices(self, idx: int) -> tuple[np.ndarray, Any, Any]:
         if self._text is None:

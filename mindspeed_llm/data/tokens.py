@@ -16,7 +16,7 @@ class TokenFile:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.manifest = Manifest.find(prefix)
-        self.kind = self.manifest and self.manifest.kind  # None if Megatron's tools wrote it.
+        self.kind = self.manifest.kind if self.manifest else None  # None if Megatron's tools wrote it.
         self._paths = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin")]
         size = self._paths[1].stat().st_size
         if size == 0:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
 
@@ -84,6 +85,12 @@ def redirect_tensors(target: Callable[[], torch.device], count: Callable[[], int
             return re.sub(r"^torch\.(\w+\.)?", "torch.cuda.", result)
         return result
 
+    real_from_group = DeviceMesh.from_group
+
+    def from_group(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return real_from_group(group, target().type if device_type == "cuda" else device_type, *args, **kwargs)
+
+    set_all(DeviceMesh, from_group=staticmethod(from_group))
     set_all(torch.Tensor, to=to, type=type_, cuda=cuda)
     set_all(
         torch.cuda,

@@ -60,6 +60,13 @@ def can_group_experts(args: Namespace) -> bool:
     return bool(args.swiglu) and not (any(variations) or args.moe_apply_probs_on_input or args.use_cpu_initialization)
 
 
+def stage_of(model: Any) -> Any:
+    """Inside all wrappers. Megatron's `unwrap_model` stops at its own FSDP."""
+    while hasattr(model, "module"):
+        model = model.module
+    return model
+
+
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 

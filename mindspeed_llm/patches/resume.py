@@ -1,11 +1,16 @@
 """Corrections to how Megatron stores and restores an optimizer."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
+from megatron.core.dist_checkpointing.serialization import load_common_state_dict
+from megatron.training.global_vars import get_run_config
 
 from mindspeed_llm.patching import Patch
 
@@ -55,7 +60,86 @@ def _with_loose_tensors_on_host(original: Callable[..., Any]) -> Callable[..., A
     return save
 
 
+def _is_chained(optimizer_state: Any) -> bool:
+    return isinstance(optimizer_state, dict) and 0 in optimizer_state
+
+
+def _holders_of(node: Any, key: str) -> Iterator[dict[Any, Any]]:
+    """The dictionaries, at any depth, that have it."""
+    if isinstance(node, dict) and key in node:
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _holders_of(child, key)
+
+
+def _copy_counters(saved: Any, loaded: Any) -> None:
+    """The distributed optimizer counts steps in its groups, and the others beside their state."""
+    for name in ("step", "grad_scaler"):
+        for node in _holders_of(loaded, name):
+            node[name] = copy.deepcopy(next(_holders_of(saved, name))[name])
+    if counted := next(_holders_of(saved, "common_step"), None):
+        for node in _holders_of(loaded, "param_groups"):
+            node.setdefault("state", {})["common_step"] = counted["common_step"]
+
+
+def _across_expert_layouts(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def load(sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        wanted = sharded_state_dict.get("optimizer")
+        saved = wanted and load_common_state_dict(checkpoint_dir).get("optimizer")
+        if not saved or _is_chained(saved) == _is_chained(wanted):
+            return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+        # The tensors are stored by parameter. The groups' settings follow from the flags, and stay as they are.
+        is_marked = ShardedBase | LocalNonpersistentObject
+        own = dict_list_map_outplace(
+            lambda each: each if isinstance(each, is_marked) else LocalNonpersistentObject(each), wanted
+        )
+        request = {key: value for key, value in sharded_state_dict.items() if key != "optimizer"}
+        result = original(request | {"regrouped": own}, checkpoint_dir, *args, **kwargs)
+        loaded = result[0] if isinstance(result, tuple) else result
+        loaded["optimizer"] = loaded.pop("regrouped")
+        _copy_counters(saved, loaded["optimizer"])
+        return result
+
+    return load
+
+
+def _through_fsdp(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def load_checkpoint(ddp_model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks = [
+            each.before_loading for chunk in ddp_model for each in chunk.modules() if "before_loading" in vars(each)
+        ]
+        if not hooks:
+            return original(ddp_model, optimizer, *args, **kwargs)
+        hooks[0](ddp_model[0], optimizer)
+        # Its state is stored in the form without sharding.
+        with mock.patch.object(get_run_config().optimizer, "use_distributed_optimizer", False):
+            return original(ddp_model, optimizer, *args, **kwargs | {"skip_load_to_model_and_opt": False})
+
+    return load_checkpoint
+
+
 PATCHES = (
+    Patch(
+        name="resume-fsdp",
+        target="megatron.training.checkpointing:load_checkpoint",
+        action="wrap",
+        using=_through_fsdp,
+        signature=_SIGNATURE,
+        why="No callback comes between building the optimizer and loading it, where FSDP's checkpoints are set up.",
+        until="One does, or FSDP's own checkpoints resume in any layout.",
+    ),
+    Patch(
+        name="resume-expert-layouts",
+        target="megatron.core.dist_checkpointing.serialization:load",
+        action="wrap",
+        using=_across_expert_layouts,
+        signature="sharded_state_dict, checkpoint_dir, ...",
+        why="Expert parallelism adds a second optimizer, so a run with it cannot resume one without, or the reverse.",
+        until="Megatron matches optimizer state by parameter.",
+    ),
     Patch(
         name="save-for-any-device",
         target="megatron.core.dist_checkpointing.serialization:save",

@@ -7,11 +7,23 @@ from typing import Any, Self
 import yaml
 
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.training import checksums
 
 FORMAT_VERSION = 2
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _KEY = "mindspeed_llm"
+
+
+def name_of(iteration: int) -> str:
+    return f"iter_{iteration:07d}"
+
+
+def damaged(flag: str, path: Path, problem: str) -> UserError:
+    return UserError(
+        f"{flag}: {path} is damaged: {problem}. Restore it, or go back to an earlier one with --ckpt-step. If you made "
+        f"the change yourself, delete its {checksums.FILE}."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +74,17 @@ class Checkpoint:
         if latest != "release" and not latest.isdecimal():
             raise UserError(f"{flag} {name}: {TRACKER} is damaged. Write the number of the newest iter_* folder in it.")
         iteration = step or (0 if latest == "release" else int(latest))
-        path = folder / ("release" if latest == "release" and not step else f"iter_{iteration:07d}")
+        path = folder / ("release" if latest == "release" and not step else name_of(iteration))
         if not path.is_dir():
             raise UserError(f"{flag} {name}: {path.name} is missing. Name an iteration that is there in {TRACKER}.")
-        return cls(folder, path, iteration, _read_record(flag, path))
+        record = _read_record(flag, path)
+        if problem := checksums.damage_in(path):
+            raise damaged(flag, path, problem)
+        return cls(folder, path, iteration, record)
+
+    def identity(self) -> list[Any]:
+        listing = self.path / checksums.FILE
+        return [self.iteration, listing.read_text() if listing.exists() else None]
 
 
 def _read_record(flag: str, path: Path) -> RunRecord | None:

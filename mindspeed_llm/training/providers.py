@@ -52,6 +52,8 @@ class TrainingData:
             blends = [config.blend] * 3 if config.blend else config.blend_per_split or [None] * 3
             # None asks for one epoch, which a weighted blend does not have.
             sizes[1:] = [self._limit if config.mock or (blend and blend[1]) else None for blend in blends[1:]]
+        # Only rank 0 fills Megatron's own cache, and not atomically. An empty path switches it off.
+        config.index_folder, config.path_to_cache = config.path_to_cache, ""
         dataset_type = CorpusDataset if dataset_type is GPTDataset else dataset_type
         train, *held_out = BlendedMegatronDatasetBuilder(dataset_type, sizes, _reads_data, config).build()
 

@@ -1,12 +1,12 @@
 """Handing a checked job to Megatron's `pretrain()`."""
 
+import contextlib
 import functools
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.datasets.utils import Split
 from megatron.core.enums import ModelType
@@ -20,9 +20,12 @@ from mindspeed_llm.data.samples import Rows
 from mindspeed_llm.models.gpt import model_config, uses_flash_attention
 from mindspeed_llm.training.callbacks import FusedAdam, SaveBase, ValidationSchedule
 from mindspeed_llm.training.checkpoints import RunRecord
+from mindspeed_llm.training.fsdp import PlainCheckpoints
+from mindspeed_llm.training.guards import FiniteSteps
 from mindspeed_llm.training.metrics import EvaluationResult, TrainingMetrics
 from mindspeed_llm.training.providers import EvaluationData, SampleData, TrainingData
 from mindspeed_llm.training.sample_step import PreferenceStep, SampleStep
+from mindspeed_llm.training.saving import Saver
 from mindspeed_llm.training.step import ForwardStep
 from mindspeed_llm.training.weights import Weights
 
@@ -32,18 +35,23 @@ class Job:
     args: Namespace
     run_config: Any
     after_validation: Sequence[Callback]
+    store: Any
+    sharding: Sequence[Callback]
+    saver: Saver | None = None
 
     @classmethod
     def configure(
-        cls, args: Namespace, weights: Weights, record: RunRecord, after_validation: Sequence[Callback]
+        cls, args: Namespace, weights: Weights, record: RunRecord, after_validation: Sequence[Callback], store: Any
     ) -> "Job":
         """Build and validate Megatron's config from its validated arguments. Starts nothing."""
         model = model_config(args, weights.adapter)
         model.extra_checkpoint_metadata = record.as_metadata()
         model.pre_wrap_hooks += [weights.install, functools.partial(_seed_by_context_rank, args.seed)]
+        sharding = [PlainCheckpoints()] if args.use_torch_fsdp2 or args.use_megatron_fsdp else []
+        model.pre_wrap_hooks += [each.note_places for each in sharding]
         run_config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         run_config.validate()
-        return cls(args, run_config, after_validation)
+        return cls(args, run_config, after_validation, store, sharding)
 
     def train_on_text(self, held_out_samples: float | None) -> None:
         step = ForwardStep(self.run_config, general_mask=self.args.attention_mask_type == "general")
@@ -76,7 +84,19 @@ class Job:
         schedule = ValidationSchedule(data, step, [metrics, *self.after_validation], at_start=self.args.eval_at_start)
         adapter = self.run_config.model.transformer.adapter
         saving = [SaveBase()] if self.args.qlora_save_dequantize and adapter and adapter.quantization else []
-        self._run(data, step, [FusedAdam(self.args.fast_path), *saving, schedule, metrics, *self.after_validation])
+        self._run(
+            data,
+            step,
+            [
+                *self.sharding,
+                FusedAdam(self.args.fast_path),
+                FiniteSteps(),
+                *saving,
+                schedule,
+                metrics,
+                *self.after_validation,
+            ],
+        )
 
     def _evaluate(self, data: Any, step: ForwardStep, tokens: int) -> None:
         self._let_lengths_vary()
@@ -85,9 +105,11 @@ class Job:
     def _run(self, data: Any, step: ForwardStep, callbacks: list[Callback]) -> None:
         set_args(self.args)
         set_run_config(self.run_config)
-        # A lone process needs no launcher and no port.
-        store = dist.HashStore() if self.args.world_size == 1 else None
-        megatron_pretrain(self.run_config, data, ModelType.encoder_or_decoder, step, store=store, callbacks=callbacks)
+        callbacks = [*callbacks, self.saver] if self.saver else callbacks
+        with self.saver.in_charge() if self.saver else contextlib.nullcontext():
+            megatron_pretrain(
+                self.run_config, data, ModelType.encoder_or_decoder, step, store=self.store, callbacks=callbacks
+            )
 
 
 def _seed_by_context_rank(seed: int, stages: list[Any]) -> list[Any]:

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from megatron.core.datasets.utils import Split
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
-from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from mindspeed_llm import device
@@ -22,6 +21,7 @@ from mindspeed_llm.layers.context.split import ContextSplit
 from mindspeed_llm.layers.packed_lengths import set_actual_seq_len_list
 from mindspeed_llm.layers.rotary import dynamic_rope_of
 from mindspeed_llm.models.adapted import AdaptedGPTModel
+from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.patches.head import fuses_loss
 from mindspeed_llm.training.step import ForwardStep
 
@@ -85,7 +85,7 @@ class SampleStep(ForwardStep):
         self._rows, self._end_to_end = rows, end_to_end
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
-        stage = unwrap_model(model)
+        stage = stage_of(model)
         batch = self._next_samples(samples, stage)
         output = model(**batch.inputs(), output_processor=self._summed_loss if fuses_loss(stage) else None)
         return output, functools.partial(self._report, batch.weights, stage.training)
@@ -116,7 +116,7 @@ class PreferenceStep(SampleStep):
         self._beta, self._smoothing = beta, smoothing
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
-        stage = unwrap_model(model)
+        stage = stage_of(model)
         batch = self._next_samples(samples, stage)
         received: Sequence[Tensor | None] = [None, None]
         if not stage.pre_process:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.utils import unwrap_model
 from megatron.training import get_tokenizer
 from megatron.training.losses import build_loss_func
 from torch import Tensor
@@ -17,6 +16,7 @@ from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.context.split import ContextSplit, Documents
 from mindspeed_llm.layers.rotary import dynamic_rope_of
+from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.patches.head import fuses_loss
 
 _FIELDS = ("tokens", "labels", "loss_mask", "position_ids")
@@ -35,7 +35,7 @@ class ForwardStep:
         self.trained_tokens: Any = 0
 
     def __call__(self, samples: Iterator[dict[str, Tensor]] | None, model: Any) -> tuple[Tensor, Any]:
-        stage = unwrap_model(model)
+        stage = stage_of(model)
         rope = dynamic_rope_of(stage)
         if not (stage.pre_process or stage.post_process or self._separates_documents or rope):
             return model(None, None, None), None

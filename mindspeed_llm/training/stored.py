@@ -4,6 +4,7 @@ import collections
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,11 @@ class StoredWeights:
         try:
             with (self._path / name).open("rb") as file:
                 file.seek(place.offset)
-                return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+                archive = io.BytesIO(file.read(place.length))
+            if zipfile.ZipFile(archive).testzip() is not None:  # Torch writes these checksums, and never reads them.
+                raise zipfile.BadZipFile
+            archive.seek(0)
+            return torch.load(archive, map_location="cpu", weights_only=True)
         except Exception as error:
             raise self._damaged(name) from error
 

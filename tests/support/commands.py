@@ -1,6 +1,7 @@
 """Running the real commands on forked ranks, and reading what they leave behind."""
 
 import json
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mindspeed_llm.cli.main import main
+from mindspeed_llm.training.metrics import TrainingMetrics
 from mindspeed_llm.training.step import ForwardStep
 from tests.support.forking import fork_ranks
 
@@ -49,7 +51,7 @@ SCRATCH_MODEL = (
 )
 
 
-_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat")
+_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat", "report")
 
 
 def long(*values):
@@ -67,7 +69,7 @@ class Run:
         return [line[key] for line in self.metrics if key in line]
 
 
-def attempt(command, *flags, ranks=1, before=None):
+def attempt(command, *flags, ranks=1, before=None, **waiting):
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder) / "metrics.jsonl"
 
@@ -77,14 +79,14 @@ def attempt(command, *flags, ranks=1, before=None):
             recording = [] if command in _WITHOUT_METRICS or "--task" in flags else ["--metrics-file", str(metrics)]
             main([command, *recording, *map(str, flags)])
 
-        outcome = fork_ranks(run, ranks)
+        outcome = fork_ranks(run, ranks, **waiting)
         lines = metrics.read_text().splitlines() if metrics.exists() else []
         return Run(outcome.status, outcome.stdout, outcome.stderr, [json.loads(line) for line in lines])
 
 
 def succeed(command, *flags, **options):
     run = attempt(command, *flags, **options)
-    assert run.status == 0, run.stdout + run.stderr
+    assert run.status == 0, f"{run.stdout}{run.stderr}status {run.status}"
     return run
 
 
@@ -115,7 +117,7 @@ def assert_refused(command, *flags, says, **options):
     assert run.stderr.count("error: ") == 1, run.stderr
     assert "Traceback" not in run.stderr
     for words in [says] if isinstance(says, str) else says:
-        assert words in run.stderr
+        assert words in run.stderr, run.stderr
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):
@@ -124,6 +126,22 @@ def assert_same_run(actual, expected, tolerance=1e-5):
     assert actual.series("tokens") == expected.series("tokens")
     for key in ("loss", "grad_norm", "validation_loss"):
         assert actual.series(key) == pytest.approx(expected.series(key), rel=0, abs=tolerance), key
+
+
+def at_step(step, action, rank=None):
+    """For `before`: have that rank, or each, call `action` with the callbacks' context as the step begins."""
+
+    def install():
+        real = TrainingMetrics.on_train_step_start
+
+        def on_train_step_start(self, context):
+            real(self, context)
+            if context.train_state.iteration + 1 == step and rank in (None, int(os.environ["RANK"])):
+                action(context)
+
+        TrainingMetrics.on_train_step_start = on_train_step_start
+
+    return install
 
 
 def record_batches(path):
@@ -140,9 +158,9 @@ def record_batches(path):
     ForwardStep._next_batch = spy
 
 
-def saved_tensors(folder):
+def saved_tensors(folder, name="iter_*"):
     """The whole tensors of the newest distributed checkpoint, whatever layout wrote it."""
-    reader = dcp.FileSystemReader(max(Path(folder).glob("iter_*")))
+    reader = dcp.FileSystemReader(max(Path(folder).glob(name)))
     tensors = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)
         for key, entry in reader.read_metadata().state_dict_metadata.items()

@@ -40,8 +40,8 @@ def parse_flags_once():
     model_flags.architecture_of(Arguments([]))
 
 
-def fork_ranks(function, ranks):
-    """As under torchrun, the first rank to fail ends the others."""
+def fork_ranks(function, ranks, grace=1, meanwhile=None):
+    """As under torchrun, the first rank to fail ends the others, after `grace` seconds. `meanwhile` gets their ids."""
     with tempfile.TemporaryDirectory() as name, socket.socket() as probe:
         folder = Path(name)
         probe.bind(("127.0.0.1", 0))
@@ -53,7 +53,7 @@ def fork_ranks(function, ranks):
             if (child := os.fork()) == 0:
                 _be_a_rank(function, rank, ranks, port, folder)
             children.append(child)
-        status = _wait_for(children)
+        status = _wait_for(children, grace, meanwhile)
         return Outcome(status, (folder / "stdout").read_text(), (folder / "stderr").read_text())
 
 
@@ -82,16 +82,18 @@ def _be_a_rank(function, rank, ranks, port, folder):
         os._exit(status)
 
 
-def _wait_for(children):
+def _wait_for(children, grace, meanwhile):
     deadline, failure = time.monotonic() + TIMEOUT_SECONDS, 0
     try:
+        if meanwhile is not None:
+            meanwhile(children)
         while children and time.monotonic() < deadline:
             for child in list(children):
                 done, status = os.waitpid(child, os.WNOHANG)
                 if done:
                     children.remove(child)
                     if status and not failure:
-                        failure, deadline = os.waitstatus_to_exitcode(status), time.monotonic() + 1
+                        failure, deadline = os.waitstatus_to_exitcode(status), time.monotonic() + grace
             time.sleep(0.01)
         return failure or (-signal.SIGALRM if children else 0)
     finally:
