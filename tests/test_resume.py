@@ -75,7 +75,7 @@ def test_resuming_in_another_layout_repeats_the_unbroken_run(tied_llama, corpus,
 @pytest.mark.parametrize("flags", [(), long(SHARDED), long((*SHARDED, "--fp16", "--initial-loss-scale", 1))], ids=str)
 def test_the_optimizer_follows_into_expert_parallelism_and_back(family_model, corpus, tmp_path, flags):
     command = (
-        *families.flags(family_model("deepseek_v3")),
+        *families.flags(family_model("mixtral" if "--fp16" in flags else "deepseek_v3")),
         "--data-path",
         corpus,
         *SHORT_RUN,
