@@ -65,8 +65,17 @@ def on_cpu(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("job", ["pretrain", "packed", "qlora"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+IN_CI = {"one_rank": ("pretrain", "qlora"), "tp2-sp": ("packed",), "pp2": ("pretrain",), "dp2": ("qlora",)}
+
+
+@pytest.mark.parametrize(
+    ("layout", "job"),
+    [
+        (each, job) if job in IN_CI[each] else long(each, job)
+        for each in LAYOUTS
+        for job in ("pretrain", "packed", "qlora")
+    ],
+)
 def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path, job, layout):
     ranks, flags = LAYOUTS[layout]
     command = (*jobs[job], *flags, "--save", tmp_path)

@@ -93,7 +93,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
         (("--fp8-format", "hybrid"), 1, "covers LinearNoTP layers only"),
         (("--defer-embedding-wgrad-compute",), 1, "--defer-embedding-wgrad-compute"),
         (("--transformer-impl", "transformer_engine"), 1, "needs TransformerEngine"),
-        (("--context-parallel-size", 2), 2, "--context-parallel-size is not supported yet"),
+        (("--mtp-num-layers", 1), 2, "--mtp-num-layers is not supported yet"),
         (("--rope-scaling-factor", 4), 1, "without --use-rope-scaling"),
         (("--openai-gelu",), 1, "would be ignored"),
         (("--reset-position-ids",), 1, "would be ignored"),

@@ -153,7 +153,7 @@ def test_export_refuses_what_it_cannot_do_and_overwrites_nothing(llama, data, tm
     assert load_file(export(out, tmp_path / "empty") / "model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
     shard = next(out.glob("iter_*/*.distcp"))
     shard.write_bytes(shard.read_bytes()[:1000])
-    assert_refused("export", "--load", out, "--output", model, says="missing or damaged")
+    assert_refused("export", "--load", out, "--output", model, says="is damaged: __0_0.distcp has 1,000 bytes")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "odd", "out"]
 
 

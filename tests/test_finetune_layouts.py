@@ -22,6 +22,7 @@ from tests.support.commands import (
     evaluate,
     finetune,
     joined,
+    long,
     pretrain,
     saved_tensors,
 )
@@ -110,12 +111,12 @@ DROPOUT = ("--lora-dropout", 0.2)
 @pytest.mark.parametrize(
     ("method", "ranks", "flags"),
     [
-        ("full", 1, ()),
-        ("lora", 2, (*TP2, *SP, *DROPOUT)),
+        long("full", 1, ()),
+        long("lora", 2, (*TP2, *SP, *DROPOUT)),
         ("qlora", 2, (*TP2, *DROPOUT, "--qlora-double-quant", "--qlora-save-dequantize")),
         ("packed", 2, (*SHARDED, "--bf16")),
         ("dpo", 2, PP2),
-        ("dpo-qlora", 1, ()),
+        long("dpo-qlora", 1, ()),
     ],
 )
 def test_resuming_repeats_the_unbroken_run_across_an_epochs_end(train, flags_of, tmp_path, method, ranks, flags):
@@ -127,7 +128,9 @@ def test_resuming_repeats_the_unbroken_run_across_an_epochs_end(train, flags_of,
 
 
 @pytest.mark.parametrize("double", [(), ("--qlora-double-quant",)], ids=["off-block-edges", "double"])
-@pytest.mark.parametrize(("before", "after"), [((2, TP2), (2, PP2)), ((1, ()), (2, TP2))], ids=["from-tp2", "to-tp2"])
+@pytest.mark.parametrize(
+    ("before", "after"), [((2, TP2), (2, PP2)), long((1, ()), (2, TP2))], ids=["from-tp2", "to-tp2"]
+)
 def test_resuming_in_another_layout_rebuilds_the_same_4_bit_base(train, llama, chats, tmp_path, double, before, after):
     data = ("--data-path", chats, "--micro-batch-size", 2)
     command = ("--hf-model", llama, "--qlora", *double, *data, *RUN, *before[1])

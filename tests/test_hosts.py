@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from mindspeed_llm.cli.main import main
 from mindspeed_llm.cluster.slurm import first_host
 from tests.support import tiny
 from tests.support.commands import (
@@ -18,6 +19,7 @@ from tests.support.commands import (
     pretrain,
     succeed,
 )
+from tests.support.forking import fork_ranks
 
 RUN = ("--data-path", "corpus.jsonl", "--data-cache-path", "cache", *SHORT_RUN, "--train-iters", 6, "--save", "out")
 APART = ("--no-shared-storage",)
@@ -94,6 +96,21 @@ def test_hosts_that_differ_are_refused(llama, hosts):
     assert_refused("pretrain", "--hf-model", llama, *RUN, *APART, says="ranks 0 and 1 differ in their data", **options)
     (hosts[1] / "corpus.jsonl").unlink()
     assert_refused("pretrain", "--hf-model", llama, *RUN, *APART, says=("on rank 1: ", "corpus.jsonl"), **options)
+
+
+def test_a_flag_that_differs_between_ranks_is_named(llama, corpus):
+    def run():
+        size = str(1 + int(os.environ["RANK"]))
+        main(["pretrain", "--hf-model", str(llama), "--data-path", str(corpus), "--micro-batch-size", size])
+
+    assert "ranks 0 and 1 differ in --micro-batch-size" in fork_ranks(run, 2).stderr
+
+
+@pytest.mark.long
+def test_another_runs_folder_on_one_host_does_not_take_over(llama, hosts):
+    for folder, steps in zip(hosts, (1, 2), strict=True):
+        pretrain("--hf-model", llama, *RUN, "--exit-interval", steps, before=on(folder))
+    assert_refused("pretrain", "--hf-model", llama, *RUN, *APART, ranks=2, before=on(*hosts), says="different runs")
 
 
 def test_sruns_tasks_are_ranks(llama, corpus):

@@ -8,6 +8,7 @@ import pytest
 from mindspeed_llm.cli.main import main
 from mindspeed_llm.report.chart import thinned, ticks
 from mindspeed_llm.report.history import read_history
+from mindspeed_llm.report.page import page
 from tests.support.commands import SHORT_RUN, pretrain
 
 
@@ -49,6 +50,7 @@ def test_what_came_after_the_resumed_step_is_forgotten_and_a_torn_line_is_passed
     history = read_history(tmp_path / "m")
     assert (history.series["loss"], history.series["validation_loss"]) == ([(1, 9), (2, None)], [])
     assert (history.restarts, history.damaged_lines) == (1, [5])
+    assert "<td>2</td><td>not finite</td>" in page({"run": history})
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -17,6 +17,7 @@ from tests.support.commands import (
     TP2,
     assert_refused,
     assert_same_run,
+    at_step,
     evaluate,
     joined,
     long,
@@ -34,11 +35,11 @@ RUN = (*SHORT_RUN, "--train-iters", 8, "--eval-interval", 4, "--embed-layernorm"
     [
         (1, ()),
         (2, (*TP2, *RECOMPUTE)),
-        (2, (*TP2, *SP)),
-        (2, PP2),
-        (2, SHARDED),
+        long(2, (*TP2, *SP)),
+        long(2, PP2),
+        long(2, SHARDED),
         (2, (*SHARDED, "--bf16")),
-        (1, ("--bf16", "--eval-iters", 1)),
+        long(1, ("--bf16", "--eval-iters", 1)),
         (2, (*TP2, "--ckpt-format", "torch")),
     ],
     ids=["one", "tp2-recompute", "tp2-sp", "pp2", "sharded", "sharded-bf16", "bf16-eval-iters", "legacy-format"],
@@ -57,9 +58,9 @@ def test_resuming_with_dropout_repeats_the_unbroken_run(tied_llama, corpus, tmp_
     ("before", "after"),
     [
         ((1, ()), (4, (*TP2, *SP, *PP2))),
-        ((2, TP2), (2, PP2)),
+        long((2, TP2), (2, PP2)),
         ((2, SHARDED), (2, TP2)),
-        ((2, (*TP2, *SHARDED)), (2, SHARDED)),
+        long((2, (*TP2, *SHARDED)), (2, SHARDED)),
         ((2, PP2), (2, (*SHARDED, "--no-fast-path"))),
     ],
     ids=["one-to-tp2-pp2", "tp2-to-pp2", "sharded-to-tp2", "sharded-tp2-to-dp2", "pp2-to-megatron-dp2"],
@@ -210,6 +211,20 @@ def test_going_back_to_a_checkpoint_keeps_what_shapes_the_steps(llama, corpus, t
     resumed = pretrain(*data, *later)
     assert resumed.series("loss")[:2] == unbroken.series("loss")[2:]
     assert "allowlist" not in resumed.stderr
+
+
+@pytest.mark.parametrize("flags", [(), long(SHARDED)], ids=str)
+def test_a_resumed_run_can_take_another_rate(llama, corpus, tmp_path, flags):
+    def halve_the_rate(context):
+        for group in context.optimizer.param_groups:
+            group.update(lr=5e-4, max_lr=5e-4)
+
+    command = ("--hf-model", llama, "--data-path", corpus, *SHORT_RUN, "--train-iters", 5, *flags)
+    command += ("--lr-decay-style", "constant")
+    first = pretrain(*command, "--save", tmp_path, "--exit-interval", 2)
+    second = pretrain(*command, "--save", tmp_path, "--lr", 5e-4, "--override-opt-param-scheduler")
+    assert second.series("lr") == [5e-4] * 3
+    assert_same_run(joined(first, second), pretrain(*command, before=at_step(3, halve_the_rate)), tolerance=0)
 
 
 def test_resumes_that_cannot_work_are_refused(llama, corpus, tmp_path):

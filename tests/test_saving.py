@@ -81,6 +81,8 @@ def test_damage_is_named_and_a_run_goes_on_from_the_checkpoint_before(command, u
     damage(saved / "iter_0000004" / "__0_0.distcp")
     assert_refused("evaluate", "--load", saved, "--data-path", corpus, says=("iter_0000004", "__0_0.distcp", words))
     assert_refused("export", "--load", saved, "--output", tmp_path / "model", says=("iter_0000004", "__0_0.distcp"))
+    assert_refused("pretrain", *command, "--save", saved, "--seed", 5, says="holds another run")
+    assert names_in(saved) == ["iter_0000002", "iter_0000004"]
     run = pretrain(*command, "--save", saved)
     assert "iter_0000004 is damaged: __0_0.distcp" in run.stdout and words in run.stdout
     assert run.series("loss") == unbroken()[0].series("loss")[2:]
@@ -92,6 +94,18 @@ def test_a_run_does_not_start_again_over_checkpoints_that_are_all_damaged(comman
         path.write_bytes(b"")
     assert_refused("pretrain", *command, "--save", saved, says="iter_0000004 is damaged: .metadata has 0 bytes")
     assert names_in(saved) == ["iter_0000002", "iter_0000004"]
+
+
+def test_a_lost_tracker_loses_nothing(command, saved):
+    (saved / TRACKER).unlink()
+    assert pretrain(*command, "--save", saved).series("iteration") == [5, 6]
+
+
+def test_a_run_that_went_back_never_takes_the_later_checkpoints_for_its_own(command, saved):
+    run = (*command, "--load", saved, "--save", saved, "--ckpt-step", 2, "--keep-last", 1, "--exit-interval", 3)
+    assert pretrain(*run).series("iteration") == [3]
+    assert [name[:22] for name in names_in(saved)] == ["abandoned_iter_0000004", "iter_0000003"]
+    assert pretrain(*run).series("iteration") == [4, 5, 6]
 
 
 def test_loading_runs_no_code_from_the_file(corpus, saved, tmp_path):

@@ -59,6 +59,12 @@ class Arguments:
     def given(self, name: str) -> bool:
         return name in self._given
 
+    def as_given(self) -> dict[str, str]:
+        """Each given flag's value. Call it before anything has changed them."""
+        return {
+            self._actions[word].option_strings[0]: repr(getattr(self.args, name)) for name, word in self._given.items()
+        }
+
     def changed(self) -> Iterator[str]:
         """The names of the arguments that the user set to something other than their default."""
         return (name for name, word in self._given.items() if getattr(self.args, name) != self._actions[word].default)

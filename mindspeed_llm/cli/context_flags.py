@@ -15,6 +15,8 @@ def settle(arguments: Arguments) -> None:
     _settle_algorithm(arguments)
     if args.spec or args.transformer_impl != "local":
         raise UserError("--context-parallel-size needs our own layers. Leave out --spec and --transformer-impl.")
+    if args.ckpt_format == "torch" and args.save:  # The ranks would all write one file.
+        raise UserError("--context-parallel-size does not work with --ckpt-format torch. Leave that out.")
     multiple = 2 * ranks * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
     if args.seq_length % multiple:
         raise UserError(

@@ -49,6 +49,8 @@ def ending_together(crew: "Crew") -> Iterator[None]:
 
 @contextlib.contextmanager
 def reported(*, with_traceback: bool) -> Iterator[None]:
+    global _crew, _has_announced
+    _crew, _has_announced = None, False  # A program may run several commands.
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,7 @@ def run(command: str, words: list[str]) -> None:
 
 def _run(command: str, arguments: Arguments, crew: Crew) -> None:
     args, trains = arguments.args, command != "evaluate"
+    flags_digest = recovery.check_flags_agree(crew, arguments)
     data_flags.check_data_is_named(arguments, trains=trains)
     sources = data_flags.find_sources(arguments, trains=trains)
     if not trains:
@@ -85,7 +87,7 @@ def _run(command: str, arguments: Arguments, crew: Crew) -> None:
         args.stage = args.stage or ("pretrain" if found == "pretrain" else "sft")
 
     loaded = adapter_flags.route_lora_load(arguments)
-    recovered = recovery.Recovery(arguments, crew) if args.save else None
+    recovered = recovery.Recovery(arguments, crew, flags_digest) if args.save else None
     newest = recovered.iteration if recovered else None
     start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains, newest=newest), command)
     recovery.check_hosts_agree(crew, {"the checkpoint to start from": start.checkpoint and start.checkpoint.identity()})
@@ -110,13 +112,14 @@ def _run(command: str, arguments: Arguments, crew: Crew) -> None:
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
     data = job_data.prepare(arguments, sources, encoder, trains=trains)
     weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
-    job = _configure(arguments, hf_model, start, weights, data.corpora, encoder, crew)
+    job = _configure(arguments, hf_model, start, weights, data.corpora, encoder, crew, flags_digest)
     if _is_finished(arguments, start):
         return
     _prepare_outputs(arguments)
     if recovered is not None:
-        recovered.lock()
-        job = replace(job, saver=Saver(recovered.storage, policy))
+        recovered.claim()
+        # With all layers frozen, Megatron writes no checkpoint.
+        job = replace(job, saver=None if args.freeze_all_layers else Saver(recovered.storage, policy))
     if args.timing_log_level:
         logging.getLogger("megatron.core.timers").setLevel(logging.INFO)
     if trains and hf_model and hf_model.asks_for_balance_loss and not arguments.given("moe_aux_loss_coeff"):
@@ -219,6 +222,7 @@ def _configure(
     corpora: dict[str, Corpus],
     encoder: Encoder,
     crew: Crew,
+    flags_digest: str,
 ) -> Job:
     args, earlier = arguments.args, start.record or RunRecord()
     if weights.initial is not None:
@@ -238,6 +242,8 @@ def _configure(
     base = weights.initial if weights.adapter else weights.reference
     terminators = {each.terminator for corpus in corpora.values() for each in corpus.manifests}
     record = RunRecord(
+        run=(earlier.run if start.is_own_run else None) or crew.from_all(uuid.uuid4().hex)[0],
+        command=flags_digest,
         terminators=sorted({token for token in terminators if token is not None}.union(earlier.terminators)),
         architecture=model_flags.architecture_of(arguments),
         defaults=model_flags.defaults_of(arguments),
@@ -251,7 +257,9 @@ def _configure(
     resume.check_same_run(start, record)
     weights_digests = [record.origin, record.base and record.base["digest"]]
     facts = {"their data": record.data, "the model's weights": weights_digests}
-    recovery.check_hosts_agree(crew, facts | {"their flags": [record.architecture, record.training, record.adapter]})
+    recovery.check_hosts_agree(
+        crew, facts | {"the model's config": [record.architecture, record.training, record.adapter]}
+    )
     samples = []
     if args.sample_prompt:
         refusals.refuse_for_generation(arguments)

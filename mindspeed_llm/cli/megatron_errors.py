@@ -16,6 +16,7 @@ from mindspeed_llm.errors import UserError
 from mindspeed_llm.training.guards import not_finite
 from mindspeed_llm.training.saving import write_failure
 
+_MEGATRON = ("megatron.", "mindspeed_llm.patches.")
 _PASSES = {"forward_step", "backward_step"}
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
 
@@ -49,7 +50,7 @@ def failures_explained(args: Namespace) -> Iterator[None]:
         raise
     except (Exception, CheckpointException) as error:
         frames = traceback.walk_tb(error.__traceback__)
-        inside = {frame.f_code.co_name for frame, _ in frames if frame.f_globals["__name__"].startswith("megatron.")}
+        inside = {frame.f_code.co_name for frame, _ in frames if frame.f_globals["__name__"].startswith(_MEGATRON)}
         if _is_out_of_memory(error):
             raise UserError(memory_advice(args, in_a_pass=bool(inside & _PASSES))) from error
         if "validate_result" in inside:

@@ -1,8 +1,10 @@
 """Before a job starts: the newest sound checkpoint on every host, and hosts that agree on what they will run."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,60 +14,108 @@ from mindspeed_llm.cluster.crew import Crew
 from mindspeed_llm.cluster.storage import Storage
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.training import checksums
-from mindspeed_llm.training.checkpoints import Checkpoint, damaged, name_of
+from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, damaged, name_of, read_record
 from mindspeed_llm.training.save_folder import SaveFolder
+
+# What a host may set for itself. What these paths hold is compared by its digest.
+_LOCAL = re.compile(
+    r"-(path|dir|file|workers)$|^--(local-rank|hf-model|tokenizer-model|load|save|lora-load|base|pretrained-checkpoint|"
+    r"chat-template|verbose|json)$"
+)
 
 
 class Recovery:
-    """Takes charge of `--save`. Every rank creates it."""
+    """Takes charge of `--save`. Every rank creates it.
 
-    def __init__(self, arguments: Arguments, crew: Crew) -> None:
+    Attributes:
+        iteration: The one to resume. None where the user has chosen, or there is nothing to choose from.
+    """
+
+    def __init__(self, arguments: Arguments, crew: Crew, command: str) -> None:
         args = self._args = arguments.args
         self._crew, self._folder = crew, SaveFolder(Path(args.save))
-        try:
+        self._is_locked, self._spoilt = False, dict[int, str]()
+        with self._errors_named():
             self.storage = Storage(crew, self._folder.path)
             if len(self.storage.keepers) > 1 and not args.no_shared_storage:
                 raise UserError(
                     f"--save {args.save} is another folder on rank {self.storage.keepers[1]}'s host than on rank 0's. "
                     "Use a shared file system, or add --no-shared-storage."
                 )
-            self._is_locked = False
             if any(crew.from_all(self._folder.path.is_dir())):  # Otherwise a refused run would leave a folder behind.
-                self.lock()
-            # The user has chosen, or there is nothing to choose from.
-            self.iteration = None if arguments.given("ckpt_step") and self._loads_own() else self._recover()
+                self._lock()
+            records = [each for each in crew.from_all(self._newest_record()) if each]
+            if len({run for run, _ in records if run}) > 1:
+                raise UserError(
+                    f"--save {args.save} holds different runs on different hosts. Move the stray ones away."
+                )
+            goes_back = args.ckpt_step and (args.load is None or Path(args.load).resolve() == Path(args.save).resolve())
+            if goes_back and any(command == each for _, each in records):
+                console.say(
+                    f"note: this command has gone back to --ckpt-step {args.ckpt_step} already, so it carries on."
+                )
+                args.ckpt_step = goes_back = None
+            self.iteration = None if goes_back else self._recover()
+
+    def claim(self) -> None:
+        """Once the run is sure to start."""
+        with self._errors_named():
+            self._lock()
+            if self._spoilt:
+                self._crew.together(self._set_spoilt_aside)
+
+    @contextlib.contextmanager
+    def _errors_named(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise UserError(
-                f"--save {args.save} cannot be written ({error.strerror}). Choose another place."
+                f"--save {self._args.save} cannot be written ({error.strerror}). Choose another place."
             ) from error
 
-    def _loads_own(self) -> bool:
-        return self._args.load is None or Path(self._args.load).resolve() == self._folder.path.resolve()
-
-    def lock(self) -> None:
+    def _lock(self) -> None:
         if not (self._is_locked or all(self._crew.together(lambda: not self.storage.is_keeper or self._folder.lock()))):
             raise UserError(f"--save {self._args.save} is in use by a job that is running. Stop that, or use another.")
         self._is_locked = True
 
+    def _newest_record(self) -> tuple[str | None, str | None] | None:
+        """Its run and command."""
+        with contextlib.suppress(UserError):  # Damage is dealt with later.
+            if self.storage.is_keeper and (
+                record := read_record("--save", self._folder.path / name_of(self._folder.newest()))
+            ):
+                return record.run, record.command
+        return None
+
     def _recover(self) -> int | None:
         newest = self._folder.newest()
-        own = [*self._folder.iterations_up_to(newest), newest] if newest and self.storage.is_keeper else []
-        spoilt: dict[int, str] = {}
+        own = (
+            [*(each for each in self._folder.iterations() if each < newest), newest]
+            if newest and self.storage.is_keeper
+            else []
+        )
+        lacks_tracker = any(self._crew.from_all(self.storage.is_keeper and not (self._folder.path / TRACKER).exists()))
         for iteration in sorted({each for part in self._crew.from_all(own) for each in part}, reverse=True):
             problems = self._problems_by_keeper(iteration, is_complete=iteration <= newest)
             if None not in problems.values():
-                spoilt[iteration] = next(filter(None, problems.values()))
+                self._spoilt[iteration] = next(filter(None, problems.values()))
                 continue
-            if spoilt or any(problems.values()):
-                self._mend(iteration, problems, spoilt)
-            for number, problem in spoilt.items():
-                console.say(
-                    f"warning: {name_of(number)} is damaged: {problem}. It is set aside, for {name_of(iteration)}."
-                )
+            if lacks_tracker or any(problems.values()):
+                self._mend(iteration, problems)
+            for number, problem in self._spoilt.items():
+                console.say(f"warning: {name_of(number)} is damaged: {problem}. {name_of(iteration)} takes its place.")
             return iteration
-        if spoilt:
-            raise damaged("--save", self._folder.path / name_of(max(spoilt)), spoilt[max(spoilt)])
+        if self._spoilt:
+            raise damaged("--save", self._folder.path / name_of(max(self._spoilt)), self._spoilt[max(self._spoilt)])
         return None
+
+    def _set_spoilt_aside(self) -> None:
+        if self.storage.is_keeper and self.iteration:
+            self._folder.start_staging()
+            self._folder.publish(self.iteration)
+            for number in self._spoilt:
+                self._folder.set_aside(number)
+            self._folder.clear_staging()
 
     def _problems_by_keeper(self, iteration: int, *, is_complete: bool) -> dict[int, str | None]:
         path, sharers = self._folder.path / name_of(iteration), self.storage.sharers
@@ -77,7 +127,7 @@ class Recovery:
             problems[keeper] = problems[keeper] or problem
         return problems
 
-    def _mend(self, iteration: int, problems: Mapping[int, str | None], spoilt: Mapping[int, str]) -> None:
+    def _mend(self, iteration: int, problems: Mapping[int, str | None]) -> None:
         """Make it the newest on every host, with a copy for those whose own is missing or damaged."""
         crew, folder, path = self._crew, self._folder, self._folder.path / name_of(iteration)
         source = next(keeper for keeper, problem in problems.items() if problem is None)
@@ -93,8 +143,6 @@ class Recovery:
         def finish() -> None:
             if self.storage.is_keeper:
                 folder.publish(iteration)
-                for number in spoilt:
-                    folder.set_aside(number)
                 folder.clear_staging()
 
         files = crew.together(prepare)[source]
@@ -114,10 +162,20 @@ def check_whole(crew: Crew, flag: str, checkpoint: Checkpoint) -> None:
         raise damaged(flag, checkpoint.path, problem)
 
 
+def check_flags_agree(crew: Crew, arguments: Arguments) -> str:
+    """Returns their digest."""
+    shared = {flag: value for flag, value in arguments.as_given().items() if not _LOCAL.search(flag)}
+    check_hosts_agree(crew, shared | {"--save": bool(arguments.args.save)})
+    return _digest(shared)
+
+
 def check_hosts_agree(crew: Crew, facts: Mapping[str, Any]) -> None:
     """Hosts with files of their own, or a script of their own, would otherwise train on and say nothing."""
-    own = {name: hashlib.sha256(json.dumps(fact, sort_keys=True).encode()).hexdigest() for name, fact in facts.items()}
-    first, *others = crew.from_all(own)
+    first, *others = crew.from_all({name: _digest(fact) for name, fact in facts.items()})
     for rank, other in enumerate(others, 1):
-        if name := next((name for name in first if first[name] != other[name]), None):
+        if name := next((name for name in first | other if first.get(name) != other.get(name)), None):
             raise UserError(f"ranks 0 and {rank} differ in {name}. Give every host the same files and the same flags.")
+
+
+def _digest(fact: Any) -> str:
+    return hashlib.sha256(json.dumps(fact, sort_keys=True).encode()).hexdigest()[:16]

@@ -167,7 +167,7 @@ def _fit_optimizer(arguments: Arguments, stored: dict[str, Any], where: str) -> 
     if sharded and fsdp_flags.is_on(args):
         raise UserError(
             f"{where} was saved with --use-distributed-optimizer, whose state FSDP cannot take over. Leave out FSDP, "
-            "or add --no-load-optim."
+            "or give that folder to --load, with --no-load-optim and another --save."
         )
     if args.use_distributed_optimizer != sharded and not args.use_megatron_fsdp:
         console.say(

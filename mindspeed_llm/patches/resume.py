@@ -1,5 +1,6 @@
 """Corrections to how Megatron stores and restores an optimizer."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
@@ -73,6 +74,15 @@ def _holders_of(node: Any, key: str) -> Iterator[dict[Any, Any]]:
             yield from _holders_of(child, key)
 
 
+def _has_new_rates(saved: Any, wanted: Any) -> bool:
+    old, new = (
+        {(group["max_lr"], group.get("min_lr")) for group in _holders_of(each, "max_lr")} for each in (saved, wanted)
+    )
+    with contextlib.suppress(AssertionError):  # Under someone else's loop there is no run config.
+        return old != new and get_run_config().scheduler.override_opt_param_scheduler
+    return False
+
+
 def _copy_counters(saved: Any, loaded: Any) -> None:
     """The distributed optimizer counts steps in its groups, and the others beside their state."""
     for name in ("step", "grad_scaler"):
@@ -83,12 +93,12 @@ def _copy_counters(saved: Any, loaded: Any) -> None:
             node.setdefault("state", {})["common_step"] = counted["common_step"]
 
 
-def _across_expert_layouts(original: Callable[..., Any]) -> Callable[..., Any]:
+def _regrouping(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def load(sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any) -> Any:
         wanted = sharded_state_dict.get("optimizer")
         saved = wanted and load_common_state_dict(checkpoint_dir).get("optimizer")
-        if not saved or _is_chained(saved) == _is_chained(wanted):
+        if not saved or (_is_chained(saved) == _is_chained(wanted) and not _has_new_rates(saved, wanted)):
             return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
         # The tensors are stored by parameter. The groups' settings follow from the flags, and stay as they are.
         is_marked = ShardedBase | LocalNonpersistentObject
@@ -132,12 +142,13 @@ PATCHES = (
         until="One does, or FSDP's own checkpoints resume in any layout.",
     ),
     Patch(
-        name="resume-expert-layouts",
+        name="resume-other-groups",
         target="megatron.core.dist_checkpointing.serialization:load",
         action="wrap",
-        using=_across_expert_layouts,
+        using=_regrouping,
         signature="sharded_state_dict, checkpoint_dir, ...",
-        why="Expert parallelism adds a second optimizer, so a run with it cannot resume one without, or the reverse.",
+        why="The optimizer's groups must be the saved ones, so a run cannot resume with another --lr, nor move into "
+        "expert parallelism or out of it.",
         until="Megatron matches optimizer state by parameter.",
     ),
     Patch(

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 
 from mindspeed_llm.report.chart import figure, line_chart
-from mindspeed_llm.report.history import History
+from mindspeed_llm.report.history import History, Points
 
 OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="mindspeed-llm">'
 # Okabe and Ito's, which people with any colour vision can tell apart. Later runs repeat them with dashes.
@@ -18,9 +18,8 @@ _TITLES = {
     "tokens_per_s": "Tokens a second",
     "peak_memory_mib": "Peak memory, MiB",
 }
+_LAST = {"Last loss": "loss", "Last validation": "validation_loss"}
 _COLUMNS: dict[str, tuple[str, Callable[[list[float]], float]]] = {
-    "Last loss": ("loss", lambda values: values[-1]),
-    "Last validation": ("validation_loss", lambda values: values[-1]),
     "Best validation": ("validation_loss", min),
     "Median tokens/s": ("tokens_per_s", statistics.median),
     "Peak MiB": ("peak_memory_mib", max),
@@ -46,7 +45,9 @@ def page(runs: Mapping[str, History]) -> str:
         f"stroke-dasharray: 6 {3 * (number // len(_COLOURS))} }}\n"
         for number in range(len(runs))
     )
-    head = "".join(f"<th>{title}</th>" for title in ("Run", "Last step", *_COLUMNS, "Steps not finite", "Restarts"))
+    head = "".join(
+        f"<th>{title}</th>" for title in ("Run", "Last step", *_LAST, *_COLUMNS, "Steps not finite", "Restarts")
+    )
     rows = "\n".join(_row(number, *run) for number, run in enumerate(runs.items()))
     charts = "\n".join(
         f"<section><h2>{title}</h2>{line_chart(title, [run.series[key] for run in runs.values()])}</section>"
@@ -65,9 +66,16 @@ def _finite(history: History, key: str) -> list[float]:
     return [value for _, value in history.series[key] if value is not None]
 
 
+def _last(points: Points) -> str:
+    if not points:
+        return ""
+    return "not finite" if (value := points[-1][1]) is None else figure(value)
+
+
 def _row(number: int, name: str, history: History) -> str:
     last = max(points[-1][0] for points in history.series.values() if points)
-    figures = [
+    figures = [_last(history.series[key]) for key in _LAST.values()]
+    figures += [
         figure(summary(values)) if (values := _finite(history, key)) else "" for key, summary in _COLUMNS.values()
     ]
     broken = {step for key in ("loss", "grad_norm") for step, value in history.series[key] if value is None}

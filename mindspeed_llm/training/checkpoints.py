@@ -40,6 +40,8 @@ class RunRecord:
         base: Where the adapters' base or DPO's reference is, and its digest.
         hf_files: The text of the Hugging Face model's config files, for export.
         terminators: The tokens that ended the answers that it was trained on.
+        run: A random name, the same in all of a run's checkpoints.
+        command: A digest of the flags that were given.
     """
 
     format_version: int = FORMAT_VERSION
@@ -52,6 +54,8 @@ class RunRecord:
     base: dict[str, str] | None = None
     hf_files: dict[str, str] = field(default_factory=dict)
     terminators: list[int] = field(default_factory=list)
+    run: str | None = None
+    command: str | None = None
 
     def as_metadata(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}
@@ -77,7 +81,7 @@ class Checkpoint:
         path = folder / ("release" if latest == "release" and not step else name_of(iteration))
         if not path.is_dir():
             raise UserError(f"{flag} {name}: {path.name} is missing. Name an iteration that is there in {TRACKER}.")
-        record = _read_record(flag, path)
+        record = read_record(flag, path)
         if problem := checksums.damage_in(path):
             raise damaged(flag, path, problem)
         return cls(folder, path, iteration, record)
@@ -87,7 +91,7 @@ class Checkpoint:
         return [self.iteration, listing.read_text() if listing.exists() else None]
 
 
-def _read_record(flag: str, path: Path) -> RunRecord | None:
+def read_record(flag: str, path: Path) -> RunRecord | None:
     file = path / "run_config.yaml"
     if not file.is_file():
         return None

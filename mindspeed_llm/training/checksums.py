@@ -23,7 +23,8 @@ def write(folder: Path, entries: Mapping[str, Any]) -> None:
 def damage_in(folder: Path, part: int | None = None, parts: int = 1) -> str | None:
     """Without `part`, the shards are checked only by their size. With it, that share of the files is read whole."""
     if not (folder / FILE).exists():  # From an earlier release, or from stock Megatron.
-        return None
+        has_weights = any(folder.glob("*.distcp")) or any(folder.glob("mp_rank_*"))
+        return None if has_weights else "its shards are missing"
     name = FILE
     try:
         entries = sorted(json.loads((folder / FILE).read_bytes())["files"].items())

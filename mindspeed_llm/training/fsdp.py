@@ -100,7 +100,8 @@ class PlainCheckpoints(Callback):
             own = adam.state[master]
             for key, rows in loaded["state"][name].items():
                 _rows(own.get(key, master)).copy_(rows)
-            own["step"] = loaded["state"]["common_step"].clone()
+            if "common_step" in loaded["state"]:  # Apex's Adam counts in its groups.
+                own["step"] = loaded["state"]["common_step"].clone()
         saved_groups = self._wrapper._filter_and_reorder_param_groups(adam.param_groups, loaded["param_groups"])
         for group, saved in zip(adam.param_groups, saved_groups, strict=True):
             group.update(saved, params=group["params"])

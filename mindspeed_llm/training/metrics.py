@@ -15,6 +15,7 @@ from megatron.training.callbacks import Callback
 from tqdm import tqdm
 
 from mindspeed_llm import console, device
+from mindspeed_llm.errors import UserError
 from mindspeed_llm.training.step import ForwardStep
 
 _REWARDS = {"rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
@@ -34,6 +35,18 @@ def _listed(figures: Mapping[str, float], digits: int) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.{digits}f}" for name, value in figures.items())
 
 
+def append_metrics(path: str | None, record: Mapping[str, Any]) -> None:
+    try:
+        if path is not None:
+            with Path(path).open("a") as file:
+                file.write(console.json_line(record))
+    except OSError as error:
+        raise UserError(
+            f"--metrics-file {path} cannot be written ({error.strerror}). Check the free space, and run the same "
+            "command again."
+        ) from error
+
+
 class _Reporter(Callback):
     def __init__(self, metrics_file: str | None) -> None:
         self._file = metrics_file
@@ -50,9 +63,7 @@ class _Reporter(Callback):
         )
 
     def _append(self, record: dict[str, Any]) -> None:
-        if self._file is not None:
-            with Path(self._file).open("a") as file:
-                file.write(console.json_line(record))
+        append_metrics(self._file, record)
 
 
 class TrainingMetrics(_Reporter):

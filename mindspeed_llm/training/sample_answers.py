@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from megatron.core.utils import unwrap_model
@@ -14,6 +13,7 @@ from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.inference.prompts import Prompts, stop_tokens
 from mindspeed_llm.training.checkpoints import RunRecord
+from mindspeed_llm.training.metrics import append_metrics
 
 
 class SampleAnswers(Callback):
@@ -46,9 +46,8 @@ class SampleAnswers(Callback):
             console.say(console.without_controls(f"sample at iteration {iteration}: >>> {prompt}\n{result.text}"))
             record = {"iteration": iteration, "prompt": prompt, "text": result.text}
             console.emit_json(record)
-            if self._args.metrics_file is not None and console.is_speaker():
-                with Path(self._args.metrics_file).open("a") as file:
-                    file.write(console.json_line(record))
+            if console.is_speaker():
+                append_metrics(self._args.metrics_file, record)
 
     def on_train_end(self, context: Any) -> None:
         if not context.train_state.do_valid:

@@ -37,12 +37,17 @@ class SaveFolder:
     def newest(self) -> int:
         """What the tracker names, or 0. Later folders are from before the user went back, or never became complete."""
         tracker = self.path / TRACKER
-        text = tracker.read_text(errors="replace").strip() if tracker.is_file() else ""
+        if not tracker.is_file():  # Starting again would write over them.
+            return max(
+                (each for each in self.iterations() if (self.path / name_of(each) / "run_config.yaml").is_file()),
+                default=0,
+            )
+        text = tracker.read_text(errors="replace").strip()
         return int(text) if text.isdecimal() else 0
 
-    def iterations_up_to(self, last: int) -> list[int]:
+    def iterations(self) -> list[int]:
         found = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in self.path.glob("iter_*"))
-        return sorted(number for match in found if match and (number := int(match[1])) <= last)
+        return sorted(int(match[1]) for match in found if match)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -59,7 +64,7 @@ class SaveFolder:
         if staged.exists():
             for folder in (*(path for path in staged.iterdir() if path.is_dir()), staged):
                 sync(folder)
-            self._take_away(iteration)
+            self.set_aside(iteration, "abandoned")
             staged.rename(self.path / name_of(iteration))
             sync(self.path)
         # Megatron would believe this file before the tracker, and two files cannot change as one.
@@ -69,13 +74,9 @@ class SaveFolder:
 
     def delete(self, iteration: int) -> None:
         """A link is the user's way of keeping it."""
-        if not (self.path / name_of(iteration)).is_symlink():
-            self._take_away(iteration)
-
-    def set_aside(self, iteration: int) -> None:
-        if (path := self.path / name_of(iteration)).exists():
-            path.rename(self.path / f"damaged_{path.name}_{uuid.uuid4().hex[:6]}")
-
-    def _take_away(self, iteration: int) -> None:
-        if (path := self.path / name_of(iteration)).exists() or path.is_symlink():
+        if not (path := self.path / name_of(iteration)).is_symlink():
             path.rename(self.staging / f"old_{path.name}")
+
+    def set_aside(self, iteration: int, reason: str = "damaged") -> None:
+        if (path := self.path / name_of(iteration)).exists():
+            path.rename(self.path / f"{reason}_{path.name}_{uuid.uuid4().hex[:6]}")

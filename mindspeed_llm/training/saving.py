@@ -70,7 +70,7 @@ class Saver(Callback):
         self._wait()
 
     def on_train_start(self, context: Any) -> None:
-        self._optimizer = context.optimizer
+        self._optimizer, self._last_own = context.optimizer, context.train_state.iteration
 
     def on_train_step_start(self, context: Any) -> None:
         if self._thread is not None and not self._thread.is_alive():
@@ -115,8 +115,8 @@ class Saver(Callback):
                 parts = self._crew.together(lambda: {name: _secured(staged / name) for name in own})
                 entries = {name: entry for part in parts for name, entry in part.items()}
                 self._storage.spread(staged, {name: (entries[name]["bytes"], rank) for name, rank in holders.items()})
-                previous = self._folder.newest()
-                self._on_keepers(lambda: self._publish(iteration, entries))
+                previous, self._last_own = self._last_own, iteration
+                self._on_keepers(lambda: self._publish(iteration, entries, previous))
                 self._on_keepers(lambda: self._prune(iteration, previous))
         except Exception as error:
             self._failure = error
@@ -130,13 +130,16 @@ class Saver(Callback):
 
         return {name: rank for rank, names in reversed(list(enumerate(self._crew.together(seen)))) for name in names}
 
-    def _publish(self, iteration: int, entries: dict[str, Any]) -> None:
+    def _publish(self, iteration: int, entries: dict[str, Any], previous: int) -> None:
         checksums.write(staged := self._folder.staging / name_of(iteration), entries)
         sync(staged / checksums.FILE)
+        for each in self._folder.iterations():
+            if each > previous:  # The run went back past it, and must never count it as its own.
+                self._folder.set_aside(each, "abandoned")
         self._folder.publish(iteration)
 
     def _prune(self, iteration: int, previous: int) -> None:
-        for each in self._policy.doomed(self._folder.iterations_up_to(iteration - 1), previous):
+        for each in self._policy.doomed(self._folder.iterations()[:-1], previous):
             self._folder.delete(each)
         self._folder.clear_staging()
 
