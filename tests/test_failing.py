@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mindspeed_llm.cluster.crew import Crew
 from tests.support.commands import (
     PP2,
     SHARDED,
@@ -44,6 +45,15 @@ def test_a_dead_rank_ends_even_one_that_would_wait_for_ever(command, victim):
     run = attempt("pretrain", *command, ranks=2, before=at_step(2, die_or_hang), grace=100)
     assert time.monotonic() - start < 60
     assert run.stderr.splitlines()[-1].startswith(f"error: rank {victim} was killed")
+
+
+def test_a_rank_that_dies_while_the_job_starts_leaves_a_plain_message(command):
+    def die_before_the_watch():
+        if os.environ["RANK"] == "1":
+            Crew.watch = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+
+    run = attempt("pretrain", *command, ranks=2, before=die_before_the_watch, grace=20)
+    assert run.stderr.startswith("error: a rank ended while the job was starting")
 
 
 def test_the_first_cause_is_all_that_is_shown(command):

@@ -28,6 +28,7 @@ class Crew:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.store: Any = dist.HashStore()  # A lone process needs no launcher and no port.
         self.lifeline: Lifeline | None = None
+        self.is_watched = False  # Until then, the lifeline cannot name a rank that dies.
         if self.size > 1:
             try:
                 store, *_ = next(dist.rendezvous("env://", timeout=_START))
@@ -75,6 +76,7 @@ class Crew:
             self.lifeline = Lifeline(address, key, self.rank, on_failure)
         if not all(self.from_all(self.lifeline is not None)):
             console.say(f"note: some ranks cannot reach rank 0's port {port}, so they may be slow to notice a failure.")
+        self.is_watched = True
 
     def leave(self) -> None:
         if self.lifeline is not None:
