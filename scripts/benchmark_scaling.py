@@ -33,11 +33,9 @@ def context(folder: Path) -> None:
     command = ("--hf-model", model, "--mock-data", "--split", "100,0,0", "--seq-length", SEQUENCE, "--train-iters", 2)
 
     def measure_the_step() -> None:
-        def begin(context: Any) -> None:
-            before = forget_the_peak()
-            commands.TrainingMetrics.on_train_end = lambda *args: write_growth(before)
-
-        commands.at_step(2, begin)()
+        before: list[float] = []
+        commands.at_step(2, lambda context: before.append(forget_the_peak()))()
+        commands.TrainingMetrics.on_train_end = lambda *args: write_growth(before[0])
 
     def write_growth(before: float) -> None:
         (folder / f"growth-{os.environ['RANK']}").write_text(str(resident_mib("VmHWM") - before))
@@ -53,7 +51,11 @@ def context(folder: Path) -> None:
         write_growth(before)
 
     def fullest(ranks: int) -> float:
-        return max(float((folder / f"growth-{rank}").read_text()) for rank in range(ranks))
+        paths = [folder / f"growth-{rank}" for rank in range(ranks)]
+        most = max(float(path.read_text()) for path in paths)
+        for path in paths:
+            path.unlink()
+        return most
 
     print("| Algorithm | Ranks | MiB on the fullest rank | Share of one rank's |\n|---|---|---|---|")
     forking.fork_ranks(in_transformers, 1)
@@ -64,7 +66,7 @@ def context(folder: Path) -> None:
     for name, ranks, flags in (*layouts, ("hybrid_cp_algo", 4, ("--ulysses-degree-in-cp", 2))):
         flags += ("--context-parallel-size", ranks, "--context-parallel-algo", name)
         commands.pretrain(*command, *flags, ranks=ranks, before=measure_the_step)
-        print(f"| `{name}` | {ranks} | {fullest(ranks):,.0f} | {fullest(ranks) / whole:.0%} |", flush=True)
+        print(f"| `{name}` | {ranks} | {(part := fullest(ranks)):,.0f} | {part / whole:.0%} |", flush=True)
 
 
 def long_run(folder: Path) -> None:
