@@ -30,7 +30,7 @@ def say(text: str) -> None:
 def note(text: str) -> None:
     """For a command whose standard output is a model's text."""
     if is_speaker():
-        print(f"note: {text}", file=sys.stderr, flush=True)
+        print(text if text.startswith(("note: ", "warning: ")) else f"note: {text}", file=sys.stderr, flush=True)
 
 
 def without_controls(text: str) -> str:

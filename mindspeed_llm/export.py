@@ -3,9 +3,9 @@
 import functools
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf import adapters, writing
 from mindspeed_llm.hf.config import Inexpressible, describe, implied, with_context_length
+from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import token_ids
 from mindspeed_llm.layers.placement import Placement
 from mindspeed_llm.layers.routing import reroutes
@@ -21,10 +22,17 @@ from mindspeed_llm.models.weight import Weight
 from mindspeed_llm.peft.quantized import QuantizedShard
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
 from mindspeed_llm.training.checkpoints import Checkpoint
-from mindspeed_llm.training.stored import StoredWeights
-from mindspeed_llm.training.weights import Source, open_base, read_finite
+from mindspeed_llm.training.weights import Source, open_base, open_stored, read_finite
 
 _CPU = torch.device("cpu")
+
+
+class Foreign(NamedTuple):
+    """In place of what one of our checkpoints holds. `factors` gives None for a linear without an adapter."""
+
+    weights: Source | None
+    factors: Callable[[str], Tensor | None] | None
+    tokenizer_files: Sequence[Path]
 
 
 class Exporter:
@@ -33,14 +41,15 @@ class Exporter:
         megatron_defaults: The value of each of the architecture's arguments when its flag is left out.
     """
 
-    def __init__(self, checkpoint: Checkpoint, megatron_defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, megatron_defaults: Mapping[str, Any], foreign: Foreign | None = None
+    ) -> None:
         if checkpoint.record is None:
             raise UserError(
                 f"--load {checkpoint.folder} does not say what model it holds. Continue it for a step with "
                 "`pretrain --load`, its model's flags and a new --save."
             )
         self._checkpoint, self._record = checkpoint, checkpoint.record
-        self._stored = StoredWeights(checkpoint.path)
         self.adapter = AdapterSettings.from_dict(self._record.adapter) if self._record.adapter else None
         self._files = {name: json.loads(text) for name, text in self._record.hf_files.items()}
         self._length = self._record.defaults["max_position_embeddings"]
@@ -64,7 +73,11 @@ class Exporter:
             )
         if not self._files:
             self._config |= self._token_ids()
-        self._weights = self._family.weights_of(architecture).values()
+        self._architecture, self._weights = architecture, self._family.weights_of(architecture).values()
+        if foreign is None:
+            stored = open_stored(checkpoint.path, architecture)
+            foreign = Foreign(stored, stored.whole, sorted(checkpoint.path.glob("tokenizer/*")))
+        self._stored, self._factors, self._tokenizer_files = foreign
 
     @property
     def trained_dtype(self) -> torch.dtype:
@@ -72,7 +85,7 @@ class Exporter:
         return torch.bfloat16 if training["bf16"] else torch.float16 if training["fp16"] else torch.float32
 
     def write_adapter(self, folder: Path, dtype: torch.dtype) -> None:
-        if not (self.adapter and self._record.base):
+        if not self.adapter:
             raise UserError(f"--adapter: {self._checkpoint.folder} was trained in full, and has none. Leave it out.")
         if self._config is not self._files.get("config.json") and self._files:
             raise UserError(
@@ -87,21 +100,23 @@ class Exporter:
                 "--adapter: PEFT drops the factors of experts' gate and up projections unless all three are adapted. "
                 "Leave it out, for a merged model."
             )
-        tensors = adapters.peft_tensors(self._weights, self.adapter, lambda name: self._stored.whole(name).to(dtype))
+        tensors = adapters.peft_tensors(self._weights, self.adapter, lambda name: self._factor(name).to(dtype))
         writing.write_tensors(folder / adapters.WEIGHTS_FILE, tensors)
-        base = self._record.base["location"] if self._record.base["kind"] != StoredWeights.kind else None
+        reference = self._record.base or {}
+        base = reference["location"] if reference.get("kind") == HfWeights.kind else None
         writing.write_json(folder / adapters.CONFIG_FILE, adapters.peft_config(self._weights, self.adapter, base))
         self._copy_tokenizer(folder)
 
     def write_model(
         self, folder: Path, dtype: torch.dtype, shard_bytes: int, *, base: str | None, onto_original: bool
     ) -> None:
-        source: Source = self._stored
-        quantization = None
-        has_own_base = self._stored.has(EMBEDDING)
+        source, quantization = self._stored, None
+        has_own_base = source is not None and source.has(EMBEDDING)
         if self.adapter and self._record.base and (onto_original or not has_own_base):
-            source = open_base(self._record.base, base)
+            source = open_base(self._record.base, base, self._architecture)
             quantization = None if onto_original else self.adapter.quantization
+        if source is None:
+            raise UserError(f"{self._checkpoint.folder} holds adapters alone. Name their base too.")
         tensors = (
             # In 16 bits a router's bias would choose other experts.
             (
@@ -138,11 +153,16 @@ class Exporter:
             whole = read_finite(source, parameter.name, torch.float32, _CPU, region)
         parts = weight.parts_of(whole)
         for index, projection in enumerate(parameter.projections):
-            if self.adapter and projection in self.adapter.targets:
-                names = adapters.factor_names(weight, projection, self.adapter)
-                down, up = (self._stored.whole(name).float() for name in names)
-                parts[index] = torch.addmm(parts[index].float(), up, down, alpha=self.adapter.scale)
+            if self.adapter and self._factors and projection in self.adapter.targets:
+                down, up = map(self._factors, adapters.factor_names(weight, projection, self.adapter))
+                if down is not None and up is not None:
+                    parts[index] = torch.addmm(parts[index].float(), up.float(), down.float(), alpha=self.adapter.scale)
         return weight.stored(parts)
+
+    def _factor(self, name: str) -> Tensor:
+        if (factor := self._factors and self._factors(name)) is None:
+            raise UserError(f"--adapter: there is no {name}, and PEFT would need it. Write a merged model.")
+        return factor
 
     def _token_ids(self) -> dict[str, Any]:
         folder = self._checkpoint.path / "tokenizer"
@@ -151,9 +171,8 @@ class Exporter:
         return token_ids(folder)
 
     def _copy_tokenizer(self, folder: Path) -> None:
-        if (tokenizer := self._checkpoint.path / "tokenizer").is_dir():
-            for path in tokenizer.iterdir():
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+        for path in self._tokenizer_files:
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 
 
 def _checked_cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,6 +6,7 @@ On a CPU under Linux, in fp32, with a thread for each rank. Memory is resident s
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 32, "num_key_v
 
 
 def forget_the_peak() -> float:
+    ctypes.CDLL(None).malloc_trim(0)  # Or what an earlier step freed would hide the growth.
     Path("/proc/self/clear_refs").write_text("5")
     return resident_mib()
 

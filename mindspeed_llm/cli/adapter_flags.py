@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
 
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.model_flags import weights_of
@@ -15,17 +17,24 @@ from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.models.gpt import can_group_experts
 from mindspeed_llm.models.weight import Weight
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
+from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
+from mindspeed_llm.rank_files.weights import RankAdapter, RankWeights
 from mindspeed_llm.training.checkpoints import Checkpoint
-from mindspeed_llm.training.stored import StoredWeights
-from mindspeed_llm.training.weights import FactorReader, Source, Weights, fresh_factor, open_base
+from mindspeed_llm.training.weights import FactorReader, Source, Weights, fresh_factor, open_base, open_stored
 
-_DEFAULT_RANK = 16
+DEFAULT_RANK = 16
+NO_BASE = "adapters and DPO start from trained weights. Give --hf-model or --load."
+_MINDSPEEDS_LATENT = dict.fromkeys(("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj"), "linear_qkv")
 _NEED_ADAPTERS = ("lora_alpha", "lora_dropout", "lora_target_modules")
 
+type LoadedAdapter = PeftAdapter | RankAdapter
 
-def route_lora_load(arguments: Arguments) -> PeftAdapter | None:
-    """One of our checkpoints becomes --load --finetune. Anything else must be a PEFT adapter."""
+
+def route_lora_load(arguments: Arguments) -> LoadedAdapter | None:
+    """One of our checkpoints becomes --load --finetune. Anything else is MindSpeed-LLM's, or a PEFT adapter."""
     args = arguments.args
+    if theirs := _their_adapter(arguments):
+        return theirs
     if args.lora_load is None:
         return None
     if found := Checkpoint.find("--lora-load", args.lora_load):
@@ -47,8 +56,26 @@ def route_lora_load(arguments: Arguments) -> PeftAdapter | None:
     return adapter
 
 
+def _their_adapter(arguments: Arguments) -> RankAdapter | None:
+    args = arguments.args
+    name = "lora_load" if args.lora_load else "load"
+    step = None if args.lora_load else args.ckpt_step
+    found = getattr(args, name) and Checkpoint.find(arguments.flag(name), getattr(args, name), step)
+    if not found or found.record or not has_rank_files(found.path):
+        return None
+    if not (folder := RankFolder(found.path)).has_adapters:
+        return None
+    if not folder.has_base:
+        args.load = args.load if args.lora_load else None
+        if not (args.load or args.hf_model):
+            raise UserError(f"{found.folder} holds adapters alone. Give it to --lora-load, and their base to --load.")
+    elif not (args.load or args.hf_model):
+        args.load = args.lora_load
+    return RankAdapter(folder, args.lora_r, args.lora_alpha, extends_experts=args.moe_tp_extend_ep)
+
+
 def settle_adapter(
-    arguments: Arguments, start: Start, hf_model: HfModel | None, loaded: PeftAdapter | None
+    arguments: Arguments, start: Start, hf_model: HfModel | None, loaded: LoadedAdapter | None
 ) -> AdapterSettings | None:
     args = arguments.args
     stored = AdapterSettings.from_dict(start.record.adapter) if start.record and start.record.adapter else None
@@ -65,7 +92,7 @@ def settle_adapter(
         return None
     _refuse_combinations(arguments)
     args.moe_router_bias_update_rate = 0.0  # The router's bias is a part of the frozen base.
-    rank = args.lora_r or _DEFAULT_RANK
+    rank = args.lora_r or DEFAULT_RANK
     targets, fused = _targets(arguments, weights.values()), fused_linears(weights.values())
     asked = AdapterSettings(rank=rank, alpha=args.lora_alpha or 2.0 * rank, dropout=0.0, targets=targets, fused=fused)
     if given:
@@ -88,10 +115,12 @@ def _quantization(arguments: Arguments, start: Start, settings: AdapterSettings)
         return stored
     if not args.qlora:
         return None
-    if start.continues:
+    if start.continues and not start.rank_files:
         raise UserError(f"the checkpoint in {args.load} was trained without --qlora. Leave it out, or add --finetune.")
     dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
     tensor = args.tensor_model_parallel_size
+    if start.rank_files and start.rank_files.nf4_dtype:  # Its own blocks give its own codes again.
+        tensor, dtype = start.rank_files.tensor_ranks, str(start.rank_files.nf4_dtype).removeprefix("torch.")
     return Quantization(tensor, args.qlora_double_quant, dtype, args.expert_tensor_parallel_size or tensor)
 
 
@@ -105,6 +134,8 @@ def _targets(arguments: Arguments, weights: Iterable[Weight]) -> list[str]:
             known[word].update(projections)
         if weight.is_transposed:  # GPT-2's two c_proj.
             known[f"{parent}.{name}"].update(projections)
+        if weight.parameter.module in _MINDSPEEDS_LATENT:
+            known[_MINDSPEEDS_LATENT[weight.parameter.module]].update(projections)
     words = [word for words in args.lora_target_modules or ["all-linear"] for word in words.split(",") if word]
     if unknown := [word for word in words or [""] if word not in known]:
         raise UserError(f"--lora-target-modules: this model has no {unknown[0]!r}. Choose from {', '.join(known)}.")
@@ -136,24 +167,38 @@ def plan_weights(
     start: Start,
     hf_model: HfModel | None,
     adapter: AdapterSettings | None,
-    loaded: PeftAdapter | None,
+    loaded: LoadedAdapter | None,
     *,
     trains: bool,
 ) -> Weights:
     args = arguments.args
     if arguments.given("base") and not (start.record and start.record.base):
         raise UserError("--base would be ignored: no checkpoint here refers to a base. Name the model with --hf-model.")
+    if start.rank_files:
+        args.load, args.ckpt_step, args.finetune, args.exit_on_missing_checkpoint = None, None, False, False
+    is_megatrons = start.checkpoint and not start.rank_files
     if adapter is None and args.stage != "dpo":
-        return Weights(initial=HfWeights(hf_model) if hf_model and not start.checkpoint else None)
+        has_source = (hf_model or start.checkpoint) and not is_megatrons
+        return Weights(initial=_base(arguments, start, hf_model, trains=trains) if has_source else None)
     base = _base(arguments, start, hf_model, trains=trains)
     if adapter is None:
-        return Weights(initial=None if start.checkpoint else base, reference=base)
+        if start.rank_files and start.continues:
+            raise UserError(
+                f"DPO cannot continue from {start.rank_files.path}, which has no reference. Add --finetune."
+            )
+        return Weights(initial=None if is_megatrons else base, reference=base)
     factors: FactorReader = functools.partial(fresh_factor, args.seed)
     if not (start.record and start.record.adapter):
         args.load = None  # Megatron would look for adapters in it.
-        if loaded is not None:
+        if isinstance(loaded, RankAdapter):
+            factors = functools.partial(_or_fresh, loaded.reader(weights_of(arguments, hf_model, None)), factors)
+        elif loaded is not None:
             factors = loaded.reader(weights_of(arguments, hf_model, start.record))
     return Weights(initial=base, adapter=adapter, factors=factors)
+
+
+def _or_fresh(read: Callable[[str], Tensor | None], fresh: FactorReader, name: str, shape: tuple[int, ...]) -> Tensor:
+    return fresh(name, shape) if (factor := read(name)) is None else factor
 
 
 def _base(arguments: Arguments, start: Start, hf_model: HfModel | None, *, trains: bool) -> Source:
@@ -162,9 +207,11 @@ def _base(arguments: Arguments, start: Start, hf_model: HfModel | None, *, train
     scores_dpo = not trains and args.stage == "dpo" and not (args.lora_r or args.qlora or args.lora_load)
     if record and record.base and (record.adapter or start.continues or scores_dpo):
         named = args.hf_model if record.base["kind"] == HfWeights.kind else None
-        return open_base(record.base, args.base or named)
+        return open_base(record.base, args.base or named, vars(args))
+    if start.rank_files is not None:
+        return RankWeights(start.rank_files, vars(args))
     if start.checkpoint is not None:
-        return StoredWeights(start.checkpoint.path)
+        return open_stored(start.checkpoint.path, vars(args))
     if hf_model is None:
-        raise UserError("adapters and DPO start from trained weights. Give --hf-model or --load.")
+        raise UserError(NO_BASE)
     return HfWeights(hf_model)

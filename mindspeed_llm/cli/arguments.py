@@ -1,7 +1,6 @@
 """Megatron's arguments, together with the knowledge of which ones the user gave."""
 
 import argparse
-import difflib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
@@ -9,7 +8,9 @@ from typing import Any, NoReturn
 
 from megatron.training import arguments as megatron_arguments
 
-from mindspeed_llm.cli.flags import add_flags
+from mindspeed_llm import console
+from mindspeed_llm.cli.flags import add_flags, unknown_flag
+from mindspeed_llm.cli.mindspeed.parsing import add_their_flags, refuse_by_name, take_their_values
 from mindspeed_llm.config import Traits
 from mindspeed_llm.errors import UserError
 
@@ -20,36 +21,52 @@ _WITHOUT_FLAGS = asdict(Traits()) | {
     "beta_fast": 32.0,
     "beta_slow": 1.0,
 }
+# Arguments that only MindSpeed-LLM's flags set.
+_WITHOUT_FLAGS |= dict.fromkeys(("prompt_type", "append_eod", "export_to", "exports_last_only", "moe_tp_extend_ep"))
 
 
 class Arguments:
+    """
+    Attributes:
+        theirs: The values of MindSpeed-LLM's own flags, until each is translated.
+        is_theirs: The command has such a flag, so it gets MindSpeed-LLM's defaults.
+        tell: Shows a note.
+    """
+
     def __init__(
         self, words: list[str], add_more_flags: Callable[[argparse.ArgumentParser], None] | None = None
     ) -> None:
-        self._add_more_flags = add_more_flags
+        self.words, self._add_more_flags = words, add_more_flags
+        self.tell: Callable[[str], None] = console.say
         self._actions: dict[str, argparse.Action] = {}
-        self._words = [
+        self._names = [
             name for name, _, _ in (word.partition("=") for word in words) if name.startswith("--") and " " not in name
         ]
+        refuse_by_name(words)
         argv, sys.argv = sys.argv, ["mindspeed-llm", *words]
         try:
             self.args: argparse.Namespace = megatron_arguments.parse_args(self._extend)
         finally:
             sys.argv = argv
-        self._given = {self._actions[word].dest: word for word in self._words if word in self._actions}
+        self.theirs = take_their_values(self.args)
+        self.is_theirs = bool(self.theirs)
+        self._given = {self._actions[word].dest: word for word in self._names if word not in self.theirs}
+        self._implied: dict[str, str] = {}
+        self._as_given = {flag: repr(value) for flag, value in self.theirs.items()} | {
+            self._actions[word].option_strings[0]: repr(getattr(self.args, name)) for name, word in self._given.items()
+        }
 
     def _extend(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         add_flags(parser)
         if self._add_more_flags is not None:
             self._add_more_flags(parser)
+        add_their_flags(parser)
         parser.set_defaults(**_WITHOUT_FLAGS)
-        self._actions = dict(parser._option_string_actions)
+        self._actions, self.default_of = dict(parser._option_string_actions), parser.get_default
         parser.error = self._refuse  # type: ignore[method-assign]
-        for word in self._words:
+        for word in self._names:
             if word not in self._actions:
-                close = difflib.get_close_matches(word, [*self._actions, "--nproc"], n=1, cutoff=0.75)
-                cure = f"Did you mean {close[0]}?" if close else "See --help."
-                raise UserError(f"{word} is not a flag of this command. {cure}")
+                raise unknown_flag(word, [*self._actions, "--nproc"])
         return parser
 
     @staticmethod
@@ -60,14 +77,12 @@ class Arguments:
         return name in self._given
 
     def as_given(self) -> dict[str, str]:
-        """Each given flag's value. Call it before anything has changed them."""
-        return {
-            self._actions[word].option_strings[0]: repr(getattr(self.args, name)) for name, word in self._given.items()
-        }
+        """Each given flag's value, before anything changed it."""
+        return self._as_given
 
     def changed(self) -> Iterator[str]:
         """The names of the arguments that the user set to something other than their default."""
-        return (name for name, word in self._given.items() if getattr(self.args, name) != self._actions[word].default)
+        return (name for name in self._given if plain(getattr(self.args, name)) != plain(self.default_of(name)))
 
     def flag(self, name: str) -> str:
         """How an argument is spelt on the command line."""
@@ -77,7 +92,31 @@ class Arguments:
     def spelt(self, name: str) -> str:
         """The flag with its value."""
         flag, value = self.flag(name), getattr(self.args, name)
-        return flag if isinstance(value, bool) else f"{flag} {value}"
+        return self._implied.get(name) or (flag if isinstance(value, bool) else f"{flag} {value}")
+
+    def take(self, flag: str) -> Any:
+        """The value of one of MindSpeed-LLM's flags, which now counts as dealt with. None if it was not given."""
+        return self.theirs.pop(flag, None)
+
+    def imply(self, spelling: str, *, replacing: bool = False, **values: Any) -> None:
+        """Set arguments as if the user had. Messages name them by `spelling`, a flag with any value."""
+        for name, value in values.items():
+            if self.given(name) and not replacing and plain(getattr(self.args, name)) != value:
+                raise UserError(f"{spelling} contradicts {self.spelt(name)}. Leave one out.")
+            setattr(self.args, name, value)
+            self._given[name], self._implied[name] = spelling.split()[0], spelling
+
+    def is_implied(self, name: str) -> bool:
+        return name in self._implied
+
+    def forget(self, name: str) -> Any:
+        """As if it had not been given. Returns the value that it was given, or None."""
+        if self._given.pop(name, None) is None:
+            return None
+        self._implied.pop(name, None)
+        value = getattr(self.args, name)
+        setattr(self.args, name, self.default_of(name))
+        return value
 
     def default(self, values: Mapping[str, Any]) -> None:
         """Set the arguments that the user did not give."""

@@ -17,18 +17,23 @@ def settle(arguments: Arguments) -> None:
         raise UserError("--context-parallel-size needs our own layers. Leave out --spec and --transformer-impl.")
     if args.ckpt_format == "torch" and args.save:  # The ranks would all write one file.
         raise UserError("--context-parallel-size does not work with --ckpt-format torch. Leave that out.")
-    multiple = 2 * ranks * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
-    if args.seq_length % multiple:
-        raise UserError(
-            f"--seq-length {args.seq_length} does not split among {ranks} context-parallel ranks. "
-            f"Use a multiple of {multiple}."
-        )
+    check_sequence_divides(arguments)
     heads = args.num_attention_heads // args.tensor_model_parallel_size
     if heads % args.ulysses_degree_in_cp:
         raise UserError(
             f"--context-parallel-algo {args.context_parallel_algo} cannot share a rank's {heads} attention heads among "
             f"{args.ulysses_degree_in_cp} ranks. Use megatron_cp_algo, or hybrid_cp_algo with a --ulysses-degree-in-cp "
             "that divides them."
+        )
+
+
+def check_sequence_divides(arguments: Arguments) -> None:
+    args, ranks = arguments.args, arguments.args.context_parallel_size
+    multiple = 2 * ranks * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
+    if ranks > 1 and args.seq_length % multiple:
+        raise UserError(
+            f"--seq-length {args.seq_length} does not split among {ranks} context-parallel ranks. "
+            f"Use a multiple of {multiple}."
         )
 
 

@@ -19,6 +19,8 @@ from mindspeed_llm.data.corpus import Corpus, Sources
 from mindspeed_llm.data.datasets import tokens_in_share
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import KeyMap, kind_of_records
+from mindspeed_llm.data.packed import PackedFiles
+from mindspeed_llm.data.prompt_types import PromptType
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
@@ -67,6 +69,8 @@ def stage_of(args: Namespace, sources: list[Sources], *, has_json_keys: bool) ->
     for place in (place for each in sources for place in each.places):
         if isinstance(place, str):
             kinds.add(TokenFile(place).kind or "text")
+        elif isinstance(place, PackedFiles):
+            kinds.add(place.kinds[0])
         else:
             kinds |= {kind_of_records(path, key_map) for path in place}
     if kinds == {"text"}:
@@ -78,18 +82,34 @@ def load_corpora(arguments: Arguments, sources: list[Sources], encoder: Encoder,
     """Point each data flag at token files, and return them by flag."""
     args = arguments.args
     args.data_cache_path = args.data_cache_path or str(cache.default_folder())
-    recipe: cache.Recipe = TextRecipe(encoder, args.json_keys, append_eod=trains)
-    if args.stage != "pretrain":
-        workers = args.workers or min(_MOST_WORKERS, cores())
-        recipe = SampleRecipe(encoder, KeyMap.parse(args.map_keys or []), pairs=args.stage == "dpo", workers=workers)
-    corpora = {}
+    recipe, corpora = _recipe(arguments, sources, encoder, trains=trains), {}
     for each in sources:
-        corpora[each.flag] = corpus = each.load(recipe, Path(args.data_cache_path), args.vocab_size)
+        corpora[each.flag] = corpus = each.load(
+            recipe, Path(args.data_cache_path), args.vocab_size, splits_packs=args.reset_attention_mask
+        )
         setattr(args, each.flag.removeprefix("--").replace("-", "_"), corpus.as_flag_value())
         if any(file.total < 2 for file in corpus.files):
             raise UserError(f"{each.flag}: a corpus needs at least two tokens. Give more text.")
     _adopt_template(arguments, corpora)
     return corpora
+
+
+def _recipe(arguments: Arguments, sources: list[Sources], encoder: Encoder, *, trains: bool) -> cache.Recipe:
+    args = arguments.args
+    if args.stage == "pretrain":
+        if args.append_eod is False and any(isinstance(place, list) for each in sources for place in each.places):
+            arguments.tell("note: no token marks the end of a record. --append-eod adds one.")
+        return TextRecipe(encoder, args.json_keys, append_eod=trains if args.append_eod is None else args.append_eod)
+    if args.append_eod and (args.prompt_type is None or args.stage == "dpo"):
+        raise UserError("--append-eod would be ignored for pairs, and without --prompt-type. Leave it out.")
+    return SampleRecipe(
+        encoder,
+        KeyMap.parse(args.map_keys or []),
+        pairs=args.stage == "dpo",
+        workers=args.workers or min(_MOST_WORKERS, cores()),
+        prompt_type=args.prompt_type and PromptType(**args.prompt_type),
+        append_eod=bool(args.append_eod),
+    )
 
 
 def _adopt_template(arguments: Arguments, corpora: dict[str, Corpus]) -> None:

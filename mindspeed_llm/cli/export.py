@@ -1,54 +1,174 @@
 """`export`: checking where it reads and writes, and leaving a whole folder or none."""
 
+import contextlib
+import json
 import os
 import shutil
 from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from mindspeed_llm import console
 from mindspeed_llm.cli.arguments import Arguments
-from mindspeed_llm.cli.model_flags import architecture_of
+from mindspeed_llm.cli.model_flags import architecture_of, described_model
 from mindspeed_llm.cli.resume import why_no_checkpoint
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.export import Exporter
-from mindspeed_llm.training.checkpoints import Checkpoint
+from mindspeed_llm.export import Exporter, Foreign
+from mindspeed_llm.hf.loading import HfWeights
+from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
+from mindspeed_llm.rank_files.weights import RankAdapter, RankWeights
+from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
+from mindspeed_llm.training.weights import Source, open_stored
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SHARD_MIB = 2048
+
+
+class Hints(NamedTuple):
+    """For one of MindSpeed-LLM's checkpoints that does not say these itself."""
+
+    rank: int | None = None
+    alpha: float | None = None
+    extends_experts: bool = False
 
 
 def run(options: Namespace) -> None:
-    checkpoint = Checkpoint.find("--load", options.load, options.ckpt_step)
-    if checkpoint is None:
-        raise UserError(f"--load {options.load}: {why_no_checkpoint(Path(options.load))}.")
-    output = Path(options.output).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"--output {options.output} is not empty, and export overwrites nothing. Name a new folder.")
+    checkpoint = find("--load", options.load, options.ckpt_step)
+    check_is_new("--output", options.output)
     if options.adapter and options.merge_onto:
         raise UserError("--adapter merges nothing, so --merge-onto would be ignored. Leave one out.")
-    exporter = Exporter(checkpoint, architecture_of(Arguments([])))
-    dtype = _DTYPES.get(options.dtype, exporter.trained_dtype)
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
-    try:
-        partial.mkdir(parents=True)
-        if options.adapter:
-            exporter.write_adapter(partial, dtype)
-        else:
-            shard_bytes, onto_original = int(options.max_shard_mib * 2**20), options.merge_onto == "original"
-            exporter.write_model(partial, dtype, shard_bytes, base=options.base, onto_original=onto_original)
-        _move_into_place(partial, output)
-    except OSError as error:
-        raise UserError(f"--output {options.output} cannot be written ({error}). Choose another place.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    exporter = exporter_of(
+        checkpoint, described_model(options.hf_model, checkpoint), options.base, Hints(), "--hf-model"
+    )
+    chosen = {name: getattr(options, name) for name in ("dtype", "adapter", "base", "max_shard_mib")}
+    write(exporter, "--output", options.output, onto_original=options.merge_onto == "original", **chosen)
     what = "adapter" if options.adapter else "model"
     console.say(f"wrote the {what} of iteration {checkpoint.iteration} to {options.output}")
-    if options.adapter and exporter.adapter and exporter.adapter.quantization:
+
+
+def find(flag: str, folder: str, step: int | None = None) -> Checkpoint:
+    if (checkpoint := Checkpoint.find(flag, folder, step)) is None:
+        raise UserError(f"{flag} {folder}: {why_no_checkpoint(Path(folder))}.")
+    return checkpoint
+
+
+def exporter_of(
+    checkpoint: Checkpoint, hf_model: HfModel | None, base: str | None, hints: Hints, flag: str
+) -> Exporter:
+    """`flag` is the one that names `hf_model`."""
+    defaults = architecture_of(Arguments([]))
+    if checkpoint.record is not None:
+        record = checkpoint.record if hf_model is None else _with_config(checkpoint.record, hf_model, flag)
+        return Exporter(replace(checkpoint, record=record), defaults)
+    if hf_model is None:
+        raise UserError(
+            f"{checkpoint.folder} does not say what model it holds. Give {flag} a folder with its config.json."
+        )
+    if not has_rank_files(checkpoint.path):
+        raise UserError(
+            f"{checkpoint.folder} was not written by us. Continue it for a step with `pretrain --load`, its model's "
+            "flags and a new --save."
+        )
+    folder, a = RankFolder(checkpoint.path), {**hf_model.architecture, "moe_tp_extend_ep": hints.extends_experts}
+    _warn_of_other_settings(folder, hf_model)
+    weights = RankWeights(folder, a) if folder.has_base else _base_of_adapters(base, a)
+    settings = factors = None
+    if folder.has_adapters:
+        adapter = RankAdapter(folder, hints.rank, hints.alpha, extends_experts=hints.extends_experts)
+        own = hf_model.family.weights_of(a)
+        settings, factors = asdict(adapter.settings(own)), adapter.reader(own)
+    dtype = folder.dtype
+    record = RunRecord(
+        architecture=hf_model.architecture,
+        defaults=hf_model.architecture | hf_model.defaults,
+        training={
+            "bf16": dtype == torch.bfloat16,
+            "fp16": dtype == torch.float16,
+            "moe_router_load_balancing_type": "",
+        },
+        adapter=settings,
+        hf_files=hf_model.config_files(),
+    )
+    return Exporter(replace(checkpoint, record=record), defaults, Foreign(weights, factors, hf_model.tokenizer_files()))
+
+
+def _base_of_adapters(base: str | None, architecture: dict[str, Any]) -> Source | None:
+    if base is None:
+        return None
+    found = Checkpoint.find("the base", base)
+    return open_stored(found.path, architecture) if found else HfWeights(HfModel(base))
+
+
+def _warn_of_other_settings(folder: RankFolder, hf_model: HfModel) -> None:
+    for theirs, ours in (("norm_epsilon", "layernorm_epsilon"), ("rotary_base", "rotary_base")):
+        trained, stated = folder.args.get(theirs), hf_model.architecture.get(ours)
+        if folder.args.get("train_iters") and trained and stated and trained != stated:
+            console.say(f"warning: it was trained with {theirs} {trained}, and the config that it gets says {stated}.")
+
+
+def _with_config(record: RunRecord, hf_model: HfModel, flag: str) -> RunRecord:
+    """Scripts often leave out --norm-epsilon, so that one follows the run."""
+    files, trained = hf_model.config_files(), record.architecture
+    config = json.loads(files["config.json"])
+    for field, name in hf_model.family.fields.items():
+        if name == "layernorm_epsilon" and trained[name] != hf_model.architecture[name]:
+            console.say(f"note: it was trained with --norm-epsilon {trained[name]:g}, so its config gets that {field}.")
+            config[field] = trained[name]
+        elif name in ("num_layers", "hidden_size", "vocab_size") and trained[name] != hf_model.architecture[name]:
+            raise UserError(f"{flag} {hf_model.name} is of another model: its {field} is not {trained[name]}.")
+    length = max(each.get("max_position_embeddings") or 0 for each in (record.defaults, hf_model.defaults))
+    defaults = record.defaults | {"max_position_embeddings": length}
+    return replace(record, hf_files=files | {"config.json": json.dumps(config)}, defaults=defaults)
+
+
+def write(
+    exporter: Exporter,
+    flag: str,
+    output: str,
+    *,
+    dtype: str | None = None,
+    adapter: bool = False,
+    base: str | None = None,
+    onto_original: bool = False,
+    max_shard_mib: float = _SHARD_MIB,
+) -> None:
+    chosen = DTYPES.get(dtype or "", exporter.trained_dtype)
+    with whole_or_nothing(flag, output) as folder:
+        if adapter:
+            exporter.write_adapter(folder, chosen)
+        else:
+            exporter.write_model(folder, chosen, int(max_shard_mib * 2**20), base=base, onto_original=onto_original)
+    if adapter and exporter.adapter and exporter.adapter.quantization:
         console.say(
             "note: it was trained on a 4-bit base, so load its base in NF4 too. With double quantisation, or shards "
             "off block edges, that gives slightly other codes; a merged export is exact."
         )
+
+
+def check_is_new(flag: str, name: str) -> Path:
+    output = Path(name).expanduser().resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{flag} {name} is not empty, and export overwrites nothing. Name a new folder.")
+    return output
+
+
+@contextlib.contextmanager
+def whole_or_nothing(flag: str, name: str) -> Iterator[Path]:
+    output = check_is_new(flag, name)
+    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        _move_into_place(partial, output)
+    except OSError as error:
+        raise UserError(f"{flag} {name} cannot be written ({error}). Choose another place.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _move_into_place(partial: Path, output: Path) -> None:

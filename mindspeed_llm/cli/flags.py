@@ -1,10 +1,12 @@
 """Our own flags. Imports nothing heavy, so that `--help` answers at once."""
 
 import argparse
+import difflib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from mindspeed_llm.cli.mindspeed.parsing import add_their_flags
 from mindspeed_llm.errors import UserError
 
 COMMANDS = {
@@ -14,11 +16,18 @@ COMMANDS = {
     "generate": "continue prompts as plain text",
     "chat": "talk to a model through its chat template",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
+    "convert": "turn a Hugging Face model into MindSpeed-LLM's checkpoint, or back, as convert_ckpt_v2.py does",
+    "plan": "check a job's flags and size its memory, with no device, weights or data",
     "preprocess": "tokenise data ahead of time, and show what would be trained",
     "report": "draw runs' metrics side by side, as one HTML page",
     "doctor": "check the installation, and with --self-test the device's kernels",
     "patches": "list each patch to Megatron, and its state",
 }
+
+_THEIRS_IN_PREPROCESS = (
+    *("--handler-name", "--tokenizer-name-or-path", "--prompt-type", "--prompt-type-path", "--enable-thinking"),
+    *("--append-eod", "--neat-pack"),
+)
 
 _TRAINING = """\
   --train-iters N              how many steps to train for, in place of --epochs
@@ -59,6 +68,19 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
+    def parse_all(self, words: list[str]) -> argparse.Namespace:
+        """A misspelt flag is named before the lack of the one that it was meant to be."""
+        for name in (word.partition("=")[0] for word in words):
+            if name.startswith("--") and " " not in name and name not in self._option_string_actions:
+                raise unknown_flag(name, self._option_string_actions)
+        return self.parse_args(words)
+
+
+def unknown_flag(word: str, known: Iterable[str]) -> UserError:
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.75)
+    cure = f"Did you mean {close[0]}?" if close else "See --help."
+    return UserError(f"{word} is not a flag of this command. {cure}")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -66,7 +88,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _counts(text: str) -> list[int]:
+def counts(text: str) -> list[int]:
     return [positive(word.strip()) for word in text.split(",")]
 
 
@@ -79,7 +101,7 @@ def _number(is_allowed: Callable[[float], bool], allowed: str) -> Callable[[str]
     return number
 
 
-_above_zero = _number(lambda value: 0 < value < math.inf, "a number above 0")
+above_zero = _number(lambda value: 0 < value < math.inf, "a number above 0")
 
 
 def _below(limit: float) -> Callable[[str], float]:
@@ -107,7 +129,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add = parser.add_argument_group("run").add_argument
     add("--hf-model", metavar="NAME_OR_DIR", help="take the architecture, tokenizer and weights from this model")
     add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
-    add("--epochs", type=_above_zero, metavar="X", help="passes over the data (finetune's default: 1)")
+    add("--epochs", type=above_zero, metavar="X", help="passes over the data (finetune's default: 1)")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where records keep text (default: text)")
     add("--eval-at-start", action="store_true", help="validate before the first step too")
     add("--eval-samples", type=positive, default=256, metavar="N", help="sequences per validation (default: 256)")
@@ -126,7 +148,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
     add("--no-shared-storage", action="store_true", help="hosts may have a --save folder each; each gets a whole copy")
 
     add = parser.add_argument_group("pipeline").add_argument
-    add("--num-layer-list", type=_counts, metavar="N,N,...", help="the number of layers on each pipeline stage")
+    add("--num-layer-list", type=counts, metavar="N,N,...", help="the number of layers on each pipeline stage")
     add("--balance-stages", action="store_true", help="split the layers by cost, even where they would divide evenly")
 
     add = parser.add_argument_group("long sequences, with --context-parallel-size N").add_argument
@@ -147,14 +169,17 @@ def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> 
         add = parser.add_argument_group("samples").add_argument
         add("--stage", choices=["sft", "dpo"], help="train on answers (the default), or on preferences")
         add("--pack", action="store_true", help="fill each sequence with as many samples as fit")
+        add("--no-shuffle", action="store_true", help="train on the samples in the order of the files")
+        add("--padded-samples", action="store_true", help="fill an epoch's last batch with its first samples")
         _add_sample_flags(add)
-        add("--dpo-beta", type=_above_zero, default=0.1, metavar="X", help="(default: 0.1)")
+        add("--dpo-loss-type", choices=["sigmoid", "hinge", "ipo"], default="sigmoid", help="(default: sigmoid)")
+        add("--dpo-beta", type=above_zero, default=0.1, metavar="X", help="(default: 0.1)")
         add("--dpo-label-smoothing", type=_below(0.5), default=0.0, metavar="X", help="(default: 0)")
 
     add = parser.add_argument_group("adapters").add_argument
     add("--lora-r", type=positive, metavar="N", help="train LoRA adapters of this rank (--qlora's default: 16)")
     add("--qlora", action="store_true", help="train adapters on a base whose linears are kept in 4 bits")
-    add("--lora-alpha", type=_above_zero, metavar="X", help="(default: twice the rank)")
+    add("--lora-alpha", type=above_zero, metavar="X", help="(default: twice the rank)")
     add("--lora-dropout", type=_below(1), metavar="P", help="(default: 0)")
     add("--lora-target-modules", nargs="+", metavar="NAME", help="such as linear_qkv or v_proj (default: all-linear)")
     add("--lora-load", metavar="DIR", help="start from this PEFT adapter, or the adapters of this checkpoint")
@@ -205,8 +230,9 @@ def export_parser() -> Parser:
     )
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: as trained)")
     add("--ckpt-step", type=positive, metavar="N", help="the iteration (default: the newest)")
-    add("--max-shard-mib", type=_above_zero, default=2048, metavar="M", help="the size of a file (default: 2048)")
+    add("--max-shard-mib", type=above_zero, default=2048, metavar="M", help="the size of a file (default: 2048)")
     _add_base(add)
+    add("--hf-model", metavar="NAME_OR_DIR", help="for MindSpeed-LLM's checkpoints: the config.json and the tokenizer")
     add("--verbose", action="store_true", help="show tracebacks")
     return parser
 
@@ -225,6 +251,14 @@ def preprocess_parser() -> Parser:
     add("--seq-length", type=positive, metavar="N", help="count and show samples as training would cut them")
     _add_sample_flags(add)
     add("--verbose", action="store_true", help="show tracebacks")
+    add = parser.add_argument_group(
+        "as MindSpeed-LLM does, with --handler-name or --tokenizer-name-or-path"
+    ).add_argument
+    add("--tokenizer-type", metavar="NAME", help="(default: PretrainedFromHF)")
+    add("--pack", action="store_true", default=None, help="write rows of --seq-length, each with several samples")
+    for flag in ("--vocab-file", "--merge-file", "--log-interval"):
+        add(flag, help=argparse.SUPPRESS)
+    add_their_flags(parser, only=_THEIRS_IN_PREPROCESS)
     return parser
 
 

@@ -9,13 +9,16 @@ from typing import Any
 from mindspeed_llm import console
 from mindspeed_llm.cli import chat, serving
 from mindspeed_llm.cli.arguments import Arguments
-from mindspeed_llm.cli.inference_flags import add_generation_flags, decoding_of
+from mindspeed_llm.cli.inference_flags import add_generation_flags
+from mindspeed_llm.cli.mindspeed.generation import decodings
 from mindspeed_llm.cli.replies import print_reply, stream
 from mindspeed_llm.data.files import check_is_text, kind_of, open_text
 from mindspeed_llm.data.messages import BadRecord, messages_of, text_of
 from mindspeed_llm.data.readers import listed_keys, read_records
 from mindspeed_llm.data.tables import plain_key
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference.decoding import Decoding
+from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.inference.prompts import Prompts
 
 _KEYS = ("prompt", "messages", "conversations", "question", "text")
@@ -25,23 +28,33 @@ _BATCHES_AT_A_TIME = 16
 
 def run(command: str, words: list[str]) -> None:
     arguments = Arguments(words, add_generation_flags)
-    args = arguments.args
-    args.chat = args.chat or command == "chat"
-    decoding, given = decoding_of(args), _given_prompts(arguments)
+    args, arguments.tell = arguments.args, console.note
+    if command == "chat":
+        arguments.imply("chat", chat=True)
+    by_task, given = decodings(arguments), _given_prompts(arguments)
     plan = serving.plan(arguments)
     if args.chat and plan.prompts.chat_encoder.has_default_template:
         console.note("the tokenizer has no chat template, so the default one of `finetune` is used.")
-    if not given:
-        chat.run(plan.build(), decoding, args.system, as_json=args.json)
-        return
     rows = [_tokens(plan.prompts, label, prompt, args) for label, prompt in given]
     model = plan.build()
+    for task, decoding in by_task.items():
+        if len(by_task) > 1:
+            console.note(f"--task {task}")
+        if not given or (task == "chat" and len(by_task) > 1):
+            chat.run(model, decoding, args.system, as_json=args.json)
+        else:
+            _answer(model, [prompt for _, prompt in given], rows, decoding, args)
+
+
+def _answer(
+    model: LanguageModel, prompts: list[Any], rows: list[list[int]], decoding: Decoding, args: Namespace
+) -> None:
     size = _BATCHES_AT_A_TIME * model.batch_size * model.pipeline.depth * model.pipeline.ranks.copies
     is_streamed = len(rows) == 1 and not args.json
     for first in range(0, len(rows), size):
         options: dict[str, Any] = {"is_chat": args.chat, "first": first, "on_text": stream if is_streamed else None}
         for number, result in enumerate(model.continue_tokens(rows[first : first + size], decoding, **options), first):
-            print_reply(given[number][1], result, as_json=args.json, is_streamed=is_streamed)
+            print_reply(prompts[number], result, as_json=args.json, is_streamed=is_streamed)
 
 
 def _given_prompts(arguments: Arguments) -> list[tuple[str, Any]]:

@@ -9,12 +9,19 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from mindspeed_llm import __version__, console, device
-from mindspeed_llm.cli import allocator, failure, flags, inference_flags
+from mindspeed_llm.cli import allocator, failure, flags, inference_flags, plan_flags
+from mindspeed_llm.cli.mindspeed.convert_flags import convert_parser
+from mindspeed_llm.cli.mindspeed.parsing import refuse_by_name
 from mindspeed_llm.cluster import slurm
 from mindspeed_llm.errors import UserError
 
 _GENERATING = ("generate", "chat")
 _FSDP = {"--use-torch-fsdp2", "--use-megatron-fsdp"}
+_TOOLS = {
+    "export": (flags.export_parser, "export"),
+    "preprocess": (flags.preprocess_parser, "preprocess"),
+    "convert": (convert_parser, "mindspeed.convert"),
+}
 
 
 def program(command: str | None = None) -> None:
@@ -40,8 +47,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             from mindspeed_llm.cli import report
 
             report.run(flags.report_parser().parse_args(words[1:]))
-        elif command in ("export", "preprocess"):
-            _run_tool(command, words[1:])
+        elif command == "plan":
+            _plan(words[1:])
+        elif command in _TOOLS:
+            is_export = command == "convert" and any(word.partition("=")[0] == "--output" for word in words)
+            _run_tool("export" if is_export else command, words[1:])
         else:
             _run_job(command, words[1:])
 
@@ -71,7 +81,9 @@ def _list_patches(words: list[str]) -> None:
 
 def _run_tool(command: str, words: list[str]) -> None:
     """One process, and no accelerator. Under torchrun, the other ranks have nothing to do."""
-    options = (flags.export_parser if command == "export" else flags.preprocess_parser)().parse_args(words)
+    parser, module = _TOOLS[command]
+    refuse_by_name(words, is_theirs=True)
+    options = parser().parse_all(words)
     if not console.is_speaker():
         return
     device.select("cpu")
@@ -79,13 +91,32 @@ def _run_tool(command: str, words: list[str]) -> None:
     from mindspeed_llm.cli import quiet
 
     with quiet.megatron_quietened(enabled=not options.verbose):
-        importlib.import_module(f"mindspeed_llm.cli.{command}").run(options)
+        importlib.import_module(f"mindspeed_llm.cli.{module}").run(options)
+
+
+def _plan(words: list[str]) -> None:
+    options, words = plan_flags.parse(words)
+    _free_queues_for_fsdp(words)
+    device.select("cpu")
+    if options.json:
+        console.reserve_stdout_for_json()
+
+    from mindspeed_llm.cli import quiet
+
+    with quiet.megatron_quietened(enabled="--verbose" not in words):
+        from mindspeed_llm.cli import plan
+
+        plan.run(options, words, runs_tasks=bool(getattr(_job_options(options.command, words), "task", None)))
+
+
+def _free_queues_for_fsdp(words: list[str]) -> None:
+    if not _FSDP.isdisjoint(words) and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") == "1":
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # FSDP overlaps on several queues. The driver reads this once.
 
 
 def _run_job(command: str, words: list[str]) -> None:
     options = _job_options(command, words)
-    if not _FSDP.isdisjoint(words) and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") == "1":
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # FSDP overlaps on several queues. The driver reads this once.
+    _free_queues_for_fsdp(words)
     device.select(options.device)
     device.current()  # The first to import torch, so that a broken installation gets a plain message.
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_llm.cli.arguments import Arguments, plain
+from mindspeed_llm.cli.mindspeed.model import translate_model
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.families import all_families
 from mindspeed_llm.models.weight import Weight
+from mindspeed_llm.rank_files.folder import DESCRIPTION, RankFolder
 from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
 
 # Patterns of the arguments that decide what function the weights compute.
@@ -67,14 +69,26 @@ def weights_of(arguments: Arguments, hf_model: HfModel | None, record: RunRecord
     return family.weights_of(vars(args) | {"vocab_size": args.vocab_size or 0})
 
 
+def described_model(name: str | None, checkpoint: Checkpoint | None, *, config_only: bool = False) -> HfModel | None:
+    """The one that is named, or the one whose config our converter left in the checkpoint."""
+    if not name and checkpoint and (checkpoint.path / DESCRIPTION).is_dir():
+        name = str(checkpoint.path / DESCRIPTION)
+    return HfModel(name, config_only=config_only) if name else None
+
+
 def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
     args, record = arguments.args, checkpoint.record if checkpoint else None
+    translate_model(arguments, hf_model, record.architecture if record else {})
     if arguments.given("num_query_groups"):  # Megatron would ignore it without this.
         args.group_query_attention = True
     if args.use_rotary_position_embeddings:
         args.position_embedding_type = "rope"
     if hf_model is not None:
-        _adopt(arguments, hf_model.architecture, f"the config.json of {hf_model.name}")
+        # What a family does not mention, it lacks. Our own flags may add that, but a retyped model must not.
+        lacking = {
+            name: arguments.default_of(name) for name in architecture_of(arguments) if arguments.is_implied(name)
+        }
+        _adopt(arguments, lacking | hf_model.architecture, f"the config.json of {hf_model.name}")
         arguments.default(hf_model.defaults)
     if checkpoint is not None and record is not None:
         stored = dict(record.architecture)
@@ -165,9 +179,11 @@ def _choose_tokenizer(arguments: Arguments, hf_model: HfModel | None, checkpoint
         raise UserError("there is no tokenizer. Give --tokenizer-model, or --vocab-size for data that is tokenised.")
 
 
-def settle_vocabulary(arguments: Arguments, tokenizer_size: int) -> None:
+def settle_vocabulary(arguments: Arguments, tokenizer_size: int, rank_files: RankFolder | None = None) -> None:
     """The model's config decides the size; the tokenizer does only for a new model."""
     args = arguments.args
+    if arguments.is_theirs:  # Their softmax runs over every row, and so does that of the models that they retype.
+        args.vocab_size = args.vocab_size or (rank_files and rank_files.vocabulary_rows()) or args.padded_vocab_size
     args.vocab_size = args.unpadded_vocab_size = args.vocab_size or tokenizer_size
     tensor = args.tensor_model_parallel_size
     multiple = tensor * (args.make_vocab_size_divisible_by if args.pad_vocab_size else 1)

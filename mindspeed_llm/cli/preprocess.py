@@ -9,6 +9,8 @@ from pathlib import Path
 from mindspeed_llm import console
 from mindspeed_llm.cli import data_flags, sample_flags
 from mindspeed_llm.cli.arguments import Arguments
+from mindspeed_llm.cli.mindspeed.parsing import take_their_values
+from mindspeed_llm.cli.mindspeed.preprocess import write_their_files
 from mindspeed_llm.cli.summary import describe_data
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.manifest import SUFFIXES
@@ -18,10 +20,15 @@ from mindspeed_llm.errors import UserError
 def run(options: Namespace) -> None:
     arguments = Arguments([])
     args = arguments.args
+    arguments.theirs = take_their_values(options)
     vars(args).update({name: value for name, value in vars(options).items() if value is not None})
-    args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", options.tokenizer_model or options.hf_model
-    if args.tokenizer_model is None:
+    args.tokenizer_type = options.tokenizer_type or "HuggingFaceTokenizer"
+    args.tokenizer_model = options.tokenizer_model or options.hf_model
+    if not (args.tokenizer_model or args.vocab_file or "--tokenizer-name-or-path" in arguments.theirs):
         raise UserError("there is no tokenizer. Give --hf-model or --tokenizer-model.")
+    if arguments.theirs or options.tokenizer_type or options.pack:
+        write_their_files(arguments)
+        return
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
     args.vocab_size = encoder.vocab_size

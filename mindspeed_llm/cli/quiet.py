@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from mindspeed_llm import console
@@ -73,6 +73,30 @@ def prints_held_back(*, enabled: bool) -> Iterator[None]:
             stack.callback(logging.root.removeHandler, placeholder)
             stack.enter_context(contextlib.redirect_stdout(_FilteredStream(sys.stdout)))
         yield
+
+
+@contextlib.contextmanager
+def rewriting(change: Callable[[str], str]) -> Iterator[None]:
+    """Changes what reaches standard output, behind the filter if there is one."""
+    owner, name = (sys.stdout, "_stream") if isinstance(sys.stdout, _FilteredStream) else (sys, "stdout")
+    stream = getattr(owner, name)
+    setattr(owner, name, _ChangedStream(stream, change))
+    try:
+        yield
+    finally:
+        setattr(owner, name, stream)
+
+
+class _ChangedStream:
+    def __init__(self, stream: TextIO, change: Callable[[str], str]) -> None:
+        self._stream, self._change = stream, change
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(self._change(text))
+        return len(text)
 
 
 class _FilteredStream:

@@ -52,7 +52,7 @@ _NEEDS_CUDA = (
 _IN_OUR_LAYERS = ("alibi", "post_norm", "residual_multiplier", "router_group_scorers", "router_normalizes")
 
 # By the kind of data, the arguments that only the other kind has a use for.
-_NOT_FOR_TEXT = "pack map_keys show chat_template stage"
+_NOT_FOR_TEXT = "pack map_keys show chat_template stage no_shuffle padded_samples"
 _NOT_FOR_SAMPLES = (
     "json_keys mock_data eod_mask_loss step_batch_size_schedule decrease_batch_size_if_needed dataloader_type "
     "tokenizer_hf_no_include_special_tokens iterations_to_skip"
@@ -68,7 +68,9 @@ def refuse_for_stage(arguments: Arguments) -> None:
             if name == "json_keys":
                 cure = "Name your keys with --map-keys"
             raise UserError(f"{arguments.flag(name)} does not apply to {'text' if is_text else 'samples'}. {cure}.")
-    for name in ("dpo_beta", "dpo_label_smoothing"):
+    if args.dpo_label_smoothing and args.dpo_loss_type != "sigmoid":
+        raise UserError(f"--dpo-label-smoothing would be ignored by {arguments.spelt('dpo_loss_type')}. Leave it out.")
+    for name in ("dpo_beta", "dpo_label_smoothing", "dpo_loss_type"):
         if arguments.given(name) and args.stage != "dpo":
             raise UserError(f"{arguments.flag(name)} would be ignored without --stage dpo. Add that, or leave it out.")
     if args.loss_per_micro_batch and args.calculate_per_token_loss:
@@ -80,12 +82,13 @@ def refuse_for_stage(arguments: Arguments) -> None:
 def refuse_unsupported(arguments: Arguments) -> None:
     """Checks that need only the command line."""
     args, refused = arguments.args, dict(_REFUSED)
+    target = device.current().name if args.device == "auto" else args.device  # `plan` runs on another.
     if args.transformer_impl != "local":
         if args.transformer_impl != "transformer_engine" or not has_transformer_engine():
             raise UserError(f"{arguments.spelt('transformer_impl')} needs TransformerEngine and a GPU. Leave it out.")
     else:
         refused["needs --transformer-impl transformer_engine"] = _NEEDS_TRANSFORMER_ENGINE
-    if not device.current().runs_cuda_extensions:
+    if target != "cuda":
         refused["needs a CUDA device"] = _NEEDS_CUDA
     if args.fp8 and not device.current().has_fp8():
         raise UserError(f"--fp8-format: an {device.current().describe()} has no fp8. Leave it out.")
@@ -95,7 +98,7 @@ def refuse_unsupported(arguments: Arguments) -> None:
                 raise UserError(f"{arguments.flag(name)} {reason}. Leave it out.")
     if args.dataloader_type == "external" or (args.dataloader_type == "cyclic" and not arguments.given("eval_iters")):
         raise UserError(f"{arguments.spelt('dataloader_type')} is not supported here. Leave it out.")
-    if args.moe_router_dtype == "fp64" and device.current().name == "npu":
+    if args.moe_router_dtype == "fp64" and target == "npu":
         raise UserError("--moe-router-dtype fp64 would be computed in fp32 on an NPU. Use fp32.")
     if args.bf16 and args.fp16:
         raise UserError("--bf16 and --fp16 exclude each other. Leave one out.")

@@ -9,9 +9,10 @@ from mindspeed_llm import console, device
 from mindspeed_llm.cli import fsdp_flags
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
 from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
 
-_DATA_ORDER = ("seed", "seq_length", "split", "pack")
+_DATA_ORDER = ("seed", "seq_length", "split", "pack", "no_shuffle", "padded_samples")
 _LENGTH = ("train_iters", "train_samples")
 _SCHEDULE = (
     *("lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_warmup_iters", "lr_warmup_samples"),
@@ -25,13 +26,13 @@ _LOSS = (
     *("eod_mask_loss", "reset_attention_mask", "reset_position_ids", "dpo_beta", "dpo_label_smoothing"),
     *("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"),
     *("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_input_jitter_eps", "moe_token_dispatcher_type"),
-    *("iterations_to_skip", "apply_wd_to_qk_layernorm", "loss_per_micro_batch"),
+    *("iterations_to_skip", "apply_wd_to_qk_layernorm", "loss_per_micro_batch", "dpo_loss_type"),
 )
 _BATCH = ("global_batch_size", "step_batch_size_schedule")
 _INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format", "qlora_save_dequantize")
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
-# Checkpoints of format version 1 lack these.
-_LATER = {"context_parallel_size": 1}
+# Older checkpoints lack these.
+_LATER = {"context_parallel_size": 1, "no_shuffle": False, "padded_samples": False, "dpo_loss_type": "sigmoid"}
 _LAYOUT_AND_CONTEXT = (*_LAYOUT, "context_parallel_size")
 _STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng", "stage")
 
@@ -41,6 +42,7 @@ class Start:
     checkpoint: Checkpoint | None
     continues: bool = False  # With the optimizer's state and the position in the data, not only the weights.
     is_own_run: bool = False  # It is in --save.
+    rank_files: RankFolder | None = None  # If we read its weights ourselves, in place of Megatron.
 
     @property
     def record(self) -> RunRecord | None:
@@ -57,6 +59,34 @@ def training_of(arguments: Arguments) -> dict[str, Any]:
 
 def choose_start(arguments: Arguments, *, trains: bool, newest: int | None = None) -> Start:
     """`newest` is the latest sound iteration in --save."""
+    start = _find_start(arguments, trains=trains, newest=newest)
+    if start.checkpoint is None or not has_rank_files(start.checkpoint.path):
+        return start
+    return _with_rank_files(arguments, start, start.checkpoint)
+
+
+def _with_rank_files(arguments: Arguments, start: Start, checkpoint: Checkpoint) -> Start:
+    """Megatron loads such files only in their own layout, and only with its own keys."""
+    args, is_recent = arguments.args, (checkpoint.path / "run_config.yaml").is_file()
+    if is_recent and start.continues:
+        return start
+    folder = RankFolder(checkpoint.path)
+    stored = start.record.training if start.record else folder.args
+    is_in_place = all(stored.get(name) == getattr(args, name) for name in _LAYOUT[:3])
+    # Of the two programs' arguments, only MindSpeed-LLM's have the second.
+    is_megatrons = "adam_beta1" in stored and "use_fused_rmsnorm" not in stored and not arguments.is_theirs
+    if is_in_place and (is_recent or (is_megatrons and folder.has_optimizer and start.continues)):
+        return start
+    was_trained = checkpoint.iteration > 1 or bool(folder.args.get("consumed_train_samples"))
+    if start.is_own_run and (folder.has_adapters or not was_trained):
+        raise UserError(
+            f"--save {args.save} holds MindSpeed-LLM's checkpoint, which a save could replace while it is needed. "
+            "Give that folder to --load alone, and use another --save."
+        )
+    return Start(checkpoint, start.continues and was_trained, start.is_own_run, folder)
+
+
+def _find_start(arguments: Arguments, *, trains: bool, newest: int | None) -> Start:
     args = arguments.args
     same_folder = bool(args.load and args.save) and os.path.realpath(args.load) == os.path.realpath(args.save)
     if (
@@ -90,18 +120,21 @@ def settle_stage(arguments: Arguments, start: Start, command: str) -> Start:
     """Another objective, or new adapters, make a new run of a checkpoint's weights."""
     args, record = arguments.args, start.record
     stored = record.training["stage"] if record else "pretrain"
+    has_adapters = bool(record and record.adapter)
+    if start.rank_files and not record:
+        stored, has_adapters = start.rank_files.args.get("stage") or "pretrain", start.rank_files.has_adapters
     if command == "pretrain":
         args.stage = "pretrain"
     elif command == "finetune":
         args.stage = args.stage or ("dpo" if start.continues and stored == "dpo" else "sft")
-    adds_adapters = (args.lora_r or args.qlora or args.lora_load) and not (record and record.adapter)
+    adds_adapters = (args.lora_r or args.qlora or args.lora_load) and not has_adapters
     if not start.continues or (args.stage == stored and not adds_adapters):
         return start
     if start.is_own_run:
         difference = "it has no adapters" if adds_adapters else f"its stage was {stored}"
         raise UserError(_another_run(args.save, difference))
     args.finetune = True
-    return Start(start.checkpoint)
+    return Start(start.checkpoint, rank_files=start.rank_files)
 
 
 def _another_run(folder: str | Path, difference: str) -> str:
@@ -127,14 +160,15 @@ def inherit(arguments: Arguments, start: Start) -> None:
     if start.checkpoint is None or start.record is None:
         return
     stored, where = _LATER | start.record.training, f"the checkpoint in {start.checkpoint.folder}"
-    if stored["ckpt_format"] == "torch":
+    if stored["ckpt_format"] == "torch" and not start.rank_files:
         for name in _LAYOUT[:3]:
             if getattr(args, name) != stored[name]:
                 raise UserError(
-                    f"{where} has --ckpt-format torch, which loads only with {arguments.flag(name)} {stored[name]}."
+                    f"{where} has --ckpt-format torch, which resumes only with {arguments.flag(name)} {stored[name]}. "
+                    "With --finetune and another --save, its weights load in any layout."
                 )
     if args.skip_train:
-        arguments.default({name: stored[name] for name in ("dpo_beta", "dpo_label_smoothing")})
+        arguments.default({name: stored[name] for name in ("dpo_beta", "dpo_label_smoothing", "dpo_loss_type")})
     if not start.continues:
         return
     arguments.default({name: stored[name] for name in _INHERITED})
@@ -205,9 +239,9 @@ def check_same_run(start: Start, new: RunRecord) -> None:
         f"its {flag} held other tokens" for flag in old.data | new.data if old.data.get(flag) != new.data.get(flag)
     ]
     differences += [
-        f"its --{name.replace('_', '-')} was {old.training[name]}"
+        f"its --{name.replace('_', '-')} was {(_LATER | old.training)[name]}"
         for name in (*_DATA_ORDER, *(["global_batch_size"] if is_in_epochs else []))
-        if _comparable(old.training[name]) != _comparable(new.training[name])
+        if _comparable((_LATER | old.training)[name]) != _comparable(new.training[name])
     ]
     if start.is_own_run and new.origin != old.origin:
         differences.insert(0, "it began with another --hf-model")

@@ -44,6 +44,10 @@ def samples_of(flag: str, corpus: Corpus, length: int, stage: str) -> Samples:
 
 def rows_of(arguments: Arguments, samples: dict[str, Samples], *, trains: bool) -> dict[Split, Rows]:
     args = arguments.args
+    for flag, each in samples.items():
+        if each.packs is not None and (longest := Rows(each, None).longest()) > args.seq_length:
+            raise UserError(f"{flag} is packed in rows of {longest} tokens or more, past --seq-length. Raise that.")
+        args.pack = args.pack or each.packs is not None
     capacity = args.seq_length if args.pack else None
     if not trains:
         return {Split.valid: Rows(samples["--data-path"], capacity)}

@@ -13,10 +13,11 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 
-from mindspeed_llm import device
+from mindspeed_llm import console, device
 from mindspeed_llm.cli import adapter_flags, layout, model_flags, refusals, resume, sample_flags, stages
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import refusals_as_errors, validate
+from mindspeed_llm.cli.mindspeed.run import translate
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.errors import UserError
@@ -25,9 +26,11 @@ from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.inference.prompts import Prompts, stop_tokens
 from mindspeed_llm.models.gpt import model_config
 from mindspeed_llm.models.rope import context_length
+from mindspeed_llm.peft.settings import AdapterSettings
 from mindspeed_llm.training.stored import StoredWeights
-from mindspeed_llm.training.weights import Weights
+from mindspeed_llm.training.weights import Weights, open_stored
 
+NO_MODEL = "there is no model to run. Give --hf-model, or --load with one of our checkpoints."
 _DEFAULT_BATCH = 8
 _TYPICAL_LENGTH = 512  # For weighing the stages: few texts fill a long context.
 _FOR_TRAINING = (
@@ -61,44 +64,66 @@ class Plan:
         return LanguageModel(own, self.prompts, self.stop_tokens, args.micro_batch_size, args.seed)
 
 
-def plan(arguments: Arguments) -> Plan:
+def begin(arguments: Arguments) -> None:
+    """The checks that need only the command line."""
     args = arguments.args
+    translate(arguments, "generate")
+    if arguments.is_theirs and (unused := [name for name in _FOR_TRAINING.split() if arguments.given(name)]):
+        arguments.tell(f"note: only training has a use for {' '.join(map(arguments.flag, unused))}.")
+        for each in unused:
+            arguments.forget(each)
     arguments.default({"transformer_impl": "local", "micro_batch_size": _DEFAULT_BATCH})
     refusals.refuse_unsupported(arguments)
     layout.check_counts(arguments)
     if name := next(filter(arguments.given, _FOR_TRAINING.split()), None):
         raise UserError(f"{arguments.flag(name)} has no use in generating text or running a --task. Leave it out.")
     vars(args).update(stage="pretrain", skip_train=True, perform_initialization=False, global_batch_size=None)
-    loaded = adapter_flags.route_lora_load(arguments)
+
+
+def plan(arguments: Arguments) -> Plan:
+    arguments.tell = console.note
+    begin(arguments)
+    args, loaded = arguments.args, adapter_flags.route_lora_load(arguments)
     start = resume.choose_start(arguments, trains=False)
     if not (args.hf_model or start.checkpoint):
-        raise UserError("there is no model to run. Give --hf-model, or --load with one of our checkpoints.")
-    if start.checkpoint and not start.record:
-        raise UserError(
-            f"--load {args.load} does not say what model it holds. Continue it for a step with `pretrain --load`, its "
-            "model's flags and a new --save."
-        )
-    hf_model = HfModel(args.hf_model) if args.hf_model else None
-    model_flags.adopt_model(arguments, hf_model, start.checkpoint)
-    adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
-    args.max_position_embeddings = context_length(vars(args))
-    context = args.seq_length = args.seq_length or args.max_position_embeddings
-    _check(arguments)
+        raise UserError(NO_MODEL)
+    hf_model = model_flags.described_model(args.hf_model, start.checkpoint)
+    if start.checkpoint and not (start.record or hf_model or args.num_layers):
+        raise UserError(f"--load {args.load} does not say what model it holds. Add its model's flags, or --hf-model.")
+    adapter = settle_model(arguments, start, hf_model, loaded)
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
-    model_flags.settle_vocabulary(arguments, encoder.vocab_size)
-    stages.settle_split(arguments, min(context, _TYPICAL_LENGTH), updates_weights=False)
-    weights = _with_stored(
-        adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False), start, loaded
-    )
+    settle_layout(arguments, encoder.vocab_size, start)
+    weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False)
+    weights = _with_stored(args, weights, start, loaded)
     validate(args)
     files = start.record.hf_files if start.record else hf_model.config_files() if hf_model else {}
     configs = {name: json.loads(text) for name, text in files.items()}
     stops = stop_tokens(configs, encoder)
     stops.update(start.record.terminators if start.record else ())
-    return Plan(
-        arguments, Prompts(encoder, context, args.vocab_size), weights, stops, configs.get("generation_config.json", {})
-    )
+    prompts = Prompts(encoder, args.seq_length, args.vocab_size)
+    if args.prompt_type:
+        stops.add(prompts.chat_encoder.terminator())
+    return Plan(arguments, prompts, weights, stops, configs.get("generation_config.json", {}))
+
+
+def settle_model(
+    arguments: Arguments, start: resume.Start, hf_model: HfModel | None, loaded: adapter_flags.LoadedAdapter | None
+) -> AdapterSettings | None:
+    args = arguments.args
+    model_flags.adopt_model(arguments, hf_model, start.checkpoint)
+    adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
+    if not (length := args.max_position_embeddings or args.seq_length):
+        raise UserError("the model's context has no size. Give --max-position-embeddings.")
+    args.max_position_embeddings = context_length(vars(args) | {"max_position_embeddings": length})
+    args.seq_length = args.seq_length or args.max_position_embeddings
+    _check(arguments)
+    return adapter
+
+
+def settle_layout(arguments: Arguments, tokenizer_size: int, start: resume.Start) -> None:
+    model_flags.settle_vocabulary(arguments, tokenizer_size, start.rank_files)
+    stages.settle_split(arguments, min(arguments.args.seq_length, _TYPICAL_LENGTH), updates_weights=False)
 
 
 def _check(arguments: Arguments) -> None:
@@ -114,7 +139,7 @@ def _check(arguments: Arguments) -> None:
     layout.check_model_divides(arguments)
 
 
-def _with_stored(weights: Weights, start: resume.Start, loaded: object) -> Weights:
+def _with_stored(args: Any, weights: Weights, start: resume.Start, loaded: object) -> Weights:
     """With what training would leave to Megatron's loading."""
     if start.checkpoint and start.record and start.record.adapter:
         stored = StoredWeights(start.checkpoint.path)
@@ -122,7 +147,7 @@ def _with_stored(weights: Weights, start: resume.Start, loaded: object) -> Weigh
     if weights.adapter and loaded is None:  # A bare 4-bit base: new adapters would add nothing.
         weights = dataclasses.replace(weights, adapter=dataclasses.replace(weights.adapter, targets=[]))
     if weights.initial is None and start.checkpoint:
-        return dataclasses.replace(weights, initial=StoredWeights(start.checkpoint.path))
+        return dataclasses.replace(weights, initial=open_stored(start.checkpoint.path, vars(args)))
     return weights
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import importlib.util
+import logging
 import numbers
 import os
 import sys
@@ -16,6 +17,7 @@ from mindspeed_llm import console
 from mindspeed_llm.cli import serving
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.inference_flags import add_task_flags
+from mindspeed_llm.cli.mindspeed.benchmarks import LocalBenchmarks
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.leader import Leader, lead
 
@@ -25,13 +27,14 @@ def run(words: list[str]) -> None:
     args = arguments.args
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("--task needs lm-evaluation-harness. Install it with `pip install 'lm-eval>=0.4.13'`.")
+    local = LocalBenchmarks.of(arguments)
     if args.chat_template and not args.apply_chat_template:
         raise UserError("--chat-template would be ignored without --apply-chat-template. Add that, or leave it out.")
     plan = serving.plan(arguments)
     if plan.prompts.encoder.hugging_face is None:
         raise UserError("--task needs a Hugging Face tokenizer. Give --tokenizer-model.")
     # Before the weights, so that a wrong name costs no time.
-    manager, names = _find_tasks(args) if console.is_speaker() else (None, [])
+    manager, names = _find_tasks(args, local) if console.is_speaker() else (None, [])
 
     def evaluate(leader: Leader) -> None:
         from lm_eval import simple_evaluate
@@ -52,7 +55,7 @@ def run(words: list[str]) -> None:
                 log_samples=False,
                 **options,
             )
-        console.say(make_table(results))
+        console.say("\n".join(local.summary(results)) if local else make_table(results))
         for task, figures in results["results"].items():
             scores = {name.removesuffix(",none"): _plain(value) for name, value in figures.items() if "," in name}
             console.emit_json({"task": task, **scores})
@@ -60,9 +63,12 @@ def run(words: list[str]) -> None:
     lead(plan.build(), evaluate)
 
 
-def _find_tasks(args: Namespace) -> tuple[Any, list[str]]:
+def _find_tasks(args: Namespace, local: LocalBenchmarks | None) -> tuple[Any, list[Any]]:
     from lm_eval.tasks import TaskManager
 
+    if local is not None:
+        logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)  # It advises the authors of tasks.
+        return TaskManager(include_defaults=False), local.tasks()
     names = [name for word in args.task for name in ([word] if Path(word).is_file() else word.split(",")) if name]
     if args.task_path is not None and not Path(args.task_path).is_dir():
         raise UserError(

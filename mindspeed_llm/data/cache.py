@@ -17,11 +17,12 @@ from tqdm import tqdm
 from mindspeed_llm.cluster.storage import sync
 from mindspeed_llm.data.files import kind_of
 from mindspeed_llm.data.manifest import FORMAT_VERSION, SUFFIXES, Manifest
+from mindspeed_llm.data.packed import PackedRecipe
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
 from mindspeed_llm.digests import full_digest
 from mindspeed_llm.errors import UserError
 
-type Recipe = TextRecipe | SampleRecipe
+type Recipe = TextRecipe | SampleRecipe | PackedRecipe
 
 
 def default_folder() -> Path:

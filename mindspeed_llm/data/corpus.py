@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from mindspeed_llm.data import cache
 from mindspeed_llm.data.files import files_in, hub_files
 from mindspeed_llm.data.manifest import Manifest
+from mindspeed_llm.data.packed import PackedFiles, PackedRecipe
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
 
@@ -50,11 +53,12 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Sources:
-    """What one data flag names. Each place is the prefix of a `.bin`/`.idx` pair, or a list of raw files."""
+    """What one data flag names. Each place is the prefix of a `.bin`/`.idx` pair, a list of raw files, or
+    MindSpeed-LLM's files of samples."""
 
     flag: str
     names: list[str]
-    places: list[str | list[Path]]
+    places: list[str | list[Path] | PackedFiles]
     weights: list[float] | None
 
     @classmethod
@@ -69,14 +73,31 @@ class Sources:
             places = [list(itertools.chain(*raw))]
         return cls(flag, names, places, weights)
 
-    def load(self, recipe: cache.Recipe, cache_folder: Path, vocab_size: int) -> Corpus:
-        files = [
-            TokenFile(place if isinstance(place, str) else cache.tokenise(place, recipe, cache_folder))
-            for place in self.places
-        ]
+    def load(self, recipe: cache.Recipe, cache_folder: Path, vocab_size: int, *, splits_packs: bool = False) -> Corpus:
+        files = []
+        for place in self.places:
+            if isinstance(place, PackedFiles):
+                files.append(self._load_packed(place, recipe, cache_folder, vocab_size, splits_packs))
+            else:
+                files.append(
+                    TokenFile(place if isinstance(place, str) else cache.tokenise(place, recipe, cache_folder))
+                )
         for file in files:
             self._check(file, recipe, vocab_size)
         return Corpus(self.names, files, self.weights)
+
+    def _load_packed(
+        self, place: PackedFiles, recipe: cache.Recipe, cache_folder: Path, vocab_size: int, splits_packs: bool
+    ) -> TokenFile:
+        if recipe.kind not in place.kinds:
+            holds, cure = _CONTENTS[place.kinds[0]]
+            raise UserError(f"{self.flag}: {place.prefix} holds tokenised {holds}. Use {cure}, or give the raw files.")
+        reader = PackedRecipe(place, recipe.kind, recipe.encoder, vocab_size, splits_packs=splits_packs)
+        file = TokenFile(cache.tokenise(reader.paths(), reader, cache_folder))
+        if reader.has_packs:
+            name = f"{Path(file.prefix).name}-packs"
+            (file.packs,) = cache.arrays(cache_folder, name, 1, lambda: [np.array(reader.pack_of_each_sample())])
+        return file
 
     def _check(self, file: TokenFile, recipe: cache.Recipe, vocab_size: int) -> None:
         if (file.kind or "text") != recipe.kind:
@@ -111,9 +132,14 @@ def _weight(word: str) -> float | None:
         return None
 
 
-def _locate(flag: str, name: str, splits: Sequence[str]) -> str | list[Path]:
+def _locate(flag: str, name: str, splits: Sequence[str]) -> str | list[Path] | PackedFiles:
     name = os.path.expanduser(name)
     prefix = name[:-4] if name.endswith((".bin", ".idx")) else name
+    if not os.path.isfile(name) or prefix != name:
+        if not os.path.isfile(f"{prefix}.manifest.json") and (packed := PackedFiles.find(flag, prefix)):
+            return packed
+        if not os.path.isfile(f"{prefix}.idx") and os.path.isfile(f"{prefix}_text_document.idx"):
+            prefix += "_text_document"
     pair = [prefix + suffix for suffix in (".bin", ".idx")]
     present = [path for path in pair if os.path.isfile(path)]
     if present == pair:

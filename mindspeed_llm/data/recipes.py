@@ -1,6 +1,7 @@
 """The two ways from raw files to tokens: as running text, and as samples with trained answers."""
 
 import collections
+import functools
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import Conversation, KeyMap, Record, read_examples
 from mindspeed_llm.data.manifest import Manifest
 from mindspeed_llm.data.messages import BadRecord
+from mindspeed_llm.data.prompt_types import PromptType, PromptTypeEncoder
 from mindspeed_llm.data.readers import Piece, read_pieces
 from mindspeed_llm.errors import UserError
 
@@ -71,10 +73,24 @@ class TextRecipe:
 class SampleRecipe:
     """A sample is a document whose sequences are in turn given and trained. A pair is two such documents."""
 
-    def __init__(self, encoder: Encoder, key_map: KeyMap, *, pairs: bool, workers: int) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        key_map: KeyMap,
+        *,
+        pairs: bool,
+        workers: int,
+        prompt_type: PromptType | None = None,
+        append_eod: bool = False,
+    ) -> None:
         self.encoder, self.kind = encoder, "pairs" if pairs else "samples"
-        self.chat = ChatEncoder(encoder, to_the_end=pairs)
-        self._key_map, self._workers = key_map, workers
+        self._key_map, self._workers, self._prompt_type, self._append_eod = key_map, workers, prompt_type, append_eod
+
+    @functools.cached_property
+    def chat(self) -> ChatEncoder:
+        if self._prompt_type is None:
+            return ChatEncoder(self.encoder, to_the_end=self.kind == "pairs")
+        return PromptTypeEncoder(self.encoder, self._prompt_type, append_eod=self._append_eod)
 
     def identity(self) -> Any:
         return [self.chat.identity(), asdict(self._key_map)]
@@ -97,7 +113,8 @@ class SampleRecipe:
                     )
                 if record.keys not in manifest.formats:
                     manifest.formats.append(record.keys)
-                if isinstance(record.examples[0], Conversation) and manifest.terminator is None:
+                is_chat = self._prompt_type is not None or isinstance(record.examples[0], Conversation)
+                if is_chat and manifest.terminator is None:
                     manifest.chat_template, manifest.terminator = self.chat.template, self.chat.terminator()
                     manifest.has_default_template = self.chat.has_default_template
                 yield record if self.kind == "pairs" else record._replace(examples=record.examples[:1])

@@ -22,16 +22,18 @@ class Samples:
         spans: [sample, side, (file, start, stop)]. A pair has two sides, the chosen one first; other samples have one.
         skipped: Records whose answer begins past the length limit.
         truncated: Records that lost the end of their answer.
+        packs: If any were packed ahead of time, a number for each sample, which those of one row share.
     """
 
     files: Sequence[TokenFile]
     spans: np.ndarray
     skipped: int
     truncated: int
+    packs: np.ndarray | None = None
 
     @classmethod
     def of(cls, files: Sequence[TokenFile], length: int, *, pairs: bool) -> Self:
-        parts, skipped, truncated = [], 0, 0
+        parts, packs, skipped, truncated = [], [], 0, 0
         for number, file in enumerate(files):
             offsets = file.record_offsets()
             starts, stops, prompts = (
@@ -48,13 +50,17 @@ class Samples:
             if not pairs:
                 starts, stops = (ends[:, None] for ends in consecutive_windows(starts[:, 0], stops[:, 0], length))
             parts.append(np.stack([np.full_like(starts, number), starts, stops], axis=-1))
-        return cls(files, np.concatenate(parts), skipped, truncated)
+            rows = np.arange(len(starts)) if file.packs is None else file.packs[usable]
+            packs.append(rows * len(files) + number)
+        has_packs = any(file.packs is not None for file in files)
+        return cls(files, np.concatenate(parts), skipped, truncated, np.concatenate(packs) if has_packs else None)
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def part(self, chosen: range) -> Self:
-        return replace(self, spans=self.spans[chosen.start : chosen.stop])
+        span = slice(chosen.start, chosen.stop)
+        return replace(self, spans=self.spans[span], packs=None if self.packs is None else self.packs[span])
 
     def sizes(self) -> np.ndarray:
         """How many tokens each sample puts through the model. Its last is only predicted."""
@@ -105,13 +111,18 @@ class Rows:
     def __init__(self, samples: Samples, capacity: int | None) -> None:
         self.samples = samples
         self._members, self._edges = np.arange(len(samples)), np.arange(len(samples) + 1)
-        if capacity is not None:
+        if samples.packs is not None:
+            self._edges = np.flatnonzero(np.diff(samples.packs, prepend=-1, append=-1))
+        elif capacity is not None:
             rows = pack(samples.sizes().tolist(), capacity)
             self._members = np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int64)
             self._edges = np.cumsum([0, *map(len, rows)])
 
     def __len__(self) -> int:
         return len(self._edges) - 1
+
+    def longest(self) -> int:
+        return int(np.add.reduceat(self.samples.sizes()[self._members], self._edges[:-1]).max())
 
     def sides(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
         if row == BLANK_ROW:
@@ -125,10 +136,16 @@ class RowOrder:
     """A dataset of (split, row) numbers: each row once, then blank ones up to `period`, over and over.
 
     With a period of whole batches, each epoch or validation sees each row once, however they fall on the ranks.
+
+    Args:
+        tops_up: In training, an epoch's first rows come again in place of the blank ones.
     """
 
-    def __init__(self, split: Split, count: int, period: int, seed: int) -> None:
+    def __init__(
+        self, split: Split, count: int, period: int, seed: int, *, shuffles: bool = True, tops_up: bool = False
+    ) -> None:
         self.index_split, self._count, self._period = split, count, period
+        self._shuffles, self._tops_up = (wish and split == Split.train for wish in (shuffles, tops_up))
         self._order = EpochOrder(count, seed)
 
     def __len__(self) -> int:
@@ -136,8 +153,9 @@ class RowOrder:
 
     def __getitem__(self, index: int) -> np.ndarray:
         epoch, row = divmod(int(index), self._period)
+        row %= self._count if self._tops_up else self._period
         if row >= self._count:
             row = BLANK_ROW
-        elif self.index_split == Split.train:
+        elif self._shuffles:
             row = self._order.at(epoch, row)
         return np.array([self.index_split.value, row])

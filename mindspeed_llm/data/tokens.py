@@ -17,6 +17,7 @@ class TokenFile:
         self.prefix = prefix
         self.manifest = Manifest.find(prefix)
         self.kind = self.manifest.kind if self.manifest else None  # None if Megatron's tools wrote it.
+        self.packs: np.ndarray | None = None  # Each record's row, if it was packed ahead of time.
         self._paths = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin")]
         size = self._paths[1].stat().st_size
         if size == 0:

@@ -21,6 +21,7 @@ from mindspeed_llm.models.weight import Weight
 
 _SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OF_A_TOKENIZER = ("*token*.json", "*.model", "vocab.*", "merges.txt", "*.jinja")
 # In order of preference. Each may instead be shards, listed in an index.
 _WEIGHT_FILES: dict[str, type[TensorFile]] = {"model.safetensors": SafetensorsFile, "pytorch_model.bin": PickledFile}
 _MISMATCH = "config.json and the weights must come from the same model"
@@ -36,9 +37,9 @@ def token_ids(tokenizer_folder: Path) -> dict[str, int | None]:
 class HfModel:
     """Opening one fetches only its small files, so that an unsupported model is refused before any large download."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, config_only: bool = False) -> None:
         self.name = name
-        self.folder = self._fetch(_SMALL_FILES)
+        self.folder = self._fetch(["config.json"] if config_only else _SMALL_FILES)
         if (self.folder / "adapter_config.json").is_file() and not (self.folder / "config.json").is_file():
             raise self._error("it is an adapter. Give it to --lora-load")
         stored = self._read_json("config.json")
@@ -70,6 +71,9 @@ class HfModel:
     def config_files(self) -> dict[str, str]:
         names = [name for name in ("config.json", "generation_config.json") if (self.folder / name).is_file()]
         return {name: json.dumps(self._read_json(name)) for name in names}
+
+    def tokenizer_files(self) -> list[Path]:
+        return sorted({path for pattern in _OF_A_TOKENIZER for path in self.folder.glob(pattern) if path.is_file()})
 
     @property
     def has_tokenizer(self) -> bool:

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import json
 import logging
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,6 +64,19 @@ def dequantize(weight: Any, dtype: torch.dtype | None = None) -> Tensor:
     state.shape = torch.Size((1, padded))
     flat = _bitsandbytes().functional.dequantize_4bit(codes[:, None], state).reshape(-1)
     return flat[: shape.numel()].view(shape).to(dtype or flat.dtype)
+
+
+def dequantize_codes(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    functional = _bitsandbytes().functional
+    table = functional.get_4bit_type("nf4", device=codes.device)
+    state = functional.QuantState(scales, torch.Size(shape), table, BLOCK, "nf4", dtype)
+    return dequantize(types.SimpleNamespace(data=codes, quant_state=state))
+
+
+def described_by(state: Tensor) -> tuple[tuple[int, ...], torch.dtype, int]:
+    """The dense weight's shape and type, and the size of a block, from what is stored under `STATE_KEY`."""
+    fields = json.loads(state.numpy().tobytes())
+    return tuple(fields["shape"]), getattr(torch, fields["dtype"]), fields["blocksize"]
 
 
 def concatenate(weights: Sequence[Any]) -> Any:

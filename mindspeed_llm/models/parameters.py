@@ -148,6 +148,8 @@ class _Lister:
             yield Parameter("mlp.router.expert_bias", (a["num_experts"],), layer=self.layer)
         if shared := a["moe_shared_expert_intermediate_size"]:
             yield from self._mlp("mlp.shared_experts", shared)
+            if a["moe_shared_expert_gate"]:
+                yield Parameter("mlp.shared_experts.gate_weight", (1,), hidden, layer=self.layer)
         for expert in range(a["num_experts"]):
             yield from self._mlp(EXPERT, a["moe_ffn_hidden_size"] or units, expert=expert)
 

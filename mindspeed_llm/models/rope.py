@@ -7,7 +7,7 @@ from mindspeed_llm.models.family import Rule, UnsupportedField
 from mindspeed_llm.models.parameters import Settings
 
 # Megatron's Llama 3 scaling has these built in.
-_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA3_LIMITS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _UNSCALED = {"rotary_seq_len_interpolation_factor": None, "use_rope_scaling": False, "scaled_rope": None}
 _YARN_DEFAULTS = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
 
@@ -58,8 +58,8 @@ def _derive(config: Settings) -> dict[str, Any]:
         return a | {"rotary_seq_len_interpolation_factor": parameters["factor"]}
     if kind == "default":
         return a
-    limits = {name: parameters[name] for name in _LLAMA3} if kind == "llama3" else {}
-    if limits == _LLAMA3:
+    limits = {name: parameters[name] for name in LLAMA3_LIMITS} if kind == "llama3" else {}
+    if limits == LLAMA3_LIMITS:
         return a | {"use_rope_scaling": True, "rope_scaling_factor": parameters["factor"]}
     limits = limits or {"max_position_embeddings": config["max_position_embeddings"]}
     return a | {"scaled_rope": {"rope_type": kind, "factor": parameters["factor"], **limits}}
@@ -74,7 +74,7 @@ def _describe(a: Settings) -> dict[str, Any]:
             {} if a["yarn_correction_range_round_to_int"] else {"truncate": False}
         )
     elif a["use_rope_scaling"]:
-        scaling = {"rope_type": "llama3", "factor": float(a["rope_scaling_factor"])} | _LLAMA3
+        scaling = {"rope_type": "llama3", "factor": float(a["rope_scaling_factor"])} | LLAMA3_LIMITS
     elif a["rotary_seq_len_interpolation_factor"]:
         scaling = {"rope_type": "linear", "factor": float(a["rotary_seq_len_interpolation_factor"])}
     return _spelt(a, scaling) | more

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import unwrap_model
-from megatron.training import get_timers
+from megatron.training import get_timers, get_train_state
 from megatron.training.callbacks import Callback
 from megatron.training.datasets.data_samplers import build_pretraining_data_loader
 from megatron.training.training import evaluate_and_print_results
@@ -32,6 +33,21 @@ class FusedAdam(Callback):
                 if "step" in state:
                     on_device = fused or adam.defaults["capturable"]
                     state["step"] = state["step"].to(parameter.device if on_device else "cpu")
+
+
+class StartAt(Callback):
+    """Continues a run whose checkpoint Megatron did not load."""
+
+    def __init__(self, iteration: int, samples: int, *, moves_schedule: bool) -> None:
+        self._iteration, self._samples, self._moves_schedule = iteration, samples, moves_schedule
+
+    def on_data_init_start(self, context: Any) -> None:
+        state = get_train_state()
+        state.iteration = state.resume_iteration = self._iteration
+        state.consumed_train_samples = self._samples
+        update_num_microbatches(consumed_samples=self._samples)
+        if self._moves_schedule:
+            context.scheduler.step(increment=self._samples)
 
 
 class SaveBase(Callback):

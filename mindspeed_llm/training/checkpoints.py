@@ -9,7 +9,7 @@ import yaml
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.training import checksums
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _KEY = "mindspeed_llm"

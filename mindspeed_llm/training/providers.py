@@ -102,7 +102,7 @@ class SampleData:
 
     is_distributed = True
 
-    def __init__(self, run_config: Any, rows: Mapping[Split, Rows]) -> None:
+    def __init__(self, run_config: Any, rows: Mapping[Split, Rows], **order: bool) -> None:
         validation, batch = run_config.validation, run_config.train.global_batch_size
         held_out = max((len(each) for split, each in rows.items() if split != Split.train), default=0)
         validation.eval_iters = math.ceil(held_out / validation.eval_global_batch_size)
@@ -111,7 +111,7 @@ class SampleData:
             period = validation.eval_iters * validation.eval_global_batch_size
             if split == Split.train:
                 period = math.ceil(len(each) / batch) * batch
-            self._orders[split] = RowOrder(split, len(each), period, run_config.rng.seed)
+            self._orders[split] = RowOrder(split, len(each), period, run_config.rng.seed, **order)
         self.validation = self._orders.get(Split.valid)
         self.has_validation = self.validation is not None
 

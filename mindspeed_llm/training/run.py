@@ -38,6 +38,7 @@ class Job:
     store: Any
     sharding: Sequence[Callback]
     saver: Saver | None = None
+    more_callbacks: Sequence[Callback] = ()
 
     @classmethod
     def configure(
@@ -59,7 +60,8 @@ class Job:
 
     def train_on_samples(self, rows: Mapping[Split, Rows]) -> None:
         self._let_lengths_vary()
-        self._train(SampleData(self.run_config, rows), self._sample_step(rows))
+        order = {"shuffles": not self.args.no_shuffle, "tops_up": self.args.padded_samples}
+        self._train(SampleData(self.run_config, rows, **order), self._sample_step(rows))
 
     def evaluate_text(self, windows: RecordWindows) -> None:
         self._evaluate(EvaluationData(self.run_config, windows), ForwardStep(self.run_config), windows.predicted_tokens)
@@ -73,7 +75,8 @@ class Job:
         options = {"end_to_end": uses_flash_attention(args), "general_mask": args.attention_mask_type == "general"}
         if args.stage != "dpo":
             return SampleStep(self.run_config, rows, **options)
-        return PreferenceStep(self.run_config, rows, beta=args.dpo_beta, smoothing=args.dpo_label_smoothing, **options)
+        objective = {"beta": args.dpo_beta, "smoothing": args.dpo_label_smoothing, "kind": args.dpo_loss_type}
+        return PreferenceStep(self.run_config, rows, **objective, **options)
 
     def _let_lengths_vary(self) -> None:
         # Each batch is only as long as it needs to be, so pipeline stages must tell each other its shape.
@@ -89,6 +92,7 @@ class Job:
             step,
             [
                 *self.sharding,
+                *self.more_callbacks,
                 FusedAdam(self.args.fast_path),
                 FiniteSteps(),
                 *saving,

@@ -111,9 +111,9 @@ class SampleStep(ForwardStep):
 class PreferenceStep(SampleStep):
     """DPO, averaged over the pairs. The reference's activations travel down the pipeline beside the policy's."""
 
-    def __init__(self, *args: Any, beta: float, smoothing: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, beta: float, smoothing: float, kind: str = "sigmoid", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._beta, self._smoothing = beta, smoothing
+        self._beta, self._smoothing, self._kind = beta, smoothing, kind
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
         stage = stage_of(model)
@@ -130,10 +130,25 @@ class PreferenceStep(SampleStep):
             return torch.cat([policy, reference], 1), None
         # Token by token, since the two sums would cancel.
         gains = ((reference - policy) * batch.split.own(batch.weights)).flatten()
-        rewards = gains.new_zeros(max(2, batch.sequences)).index_add(0, batch.owners.flatten(), gains)
-        if batch.split.ranks > 1:  # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
-            rewards = reduce_from_tensor_model_parallel_region(rewards, stage.pg_collection.cp)
+        rewards = self._by_sequence(gains, batch, stage)
+        if self._kind == "ipo":  # It compares means.
+            rewards = rewards / self._by_sequence(batch.split.own(batch.weights).flatten(), batch, stage).clamp(min=1)
         return self._beta * rewards, functools.partial(self._report_pairs, batch, stage.training)
+
+    @staticmethod
+    def _by_sequence(values: Tensor, batch: Batch, stage: Any) -> Tensor:
+        sums = values.new_zeros(max(2, batch.sequences)).index_add(0, batch.owners.flatten(), values)
+        if batch.split.ranks == 1:
+            return sums
+        # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
+        return reduce_from_tensor_model_parallel_region(sums, stage.pg_collection.cp)
+
+    def _losses(self, margins: Tensor) -> Tensor:
+        if self._kind == "hinge":
+            return F.relu(1 - margins)
+        if self._kind == "ipo":
+            return ((margins - 0.5) / self._beta) ** 2
+        return -F.logsigmoid(margins) * (1 - self._smoothing) - F.logsigmoid(-margins) * self._smoothing
 
     @torch.no_grad()
     def _reference(self, stage: Any, batch: Batch) -> Tensor:
@@ -149,7 +164,7 @@ class PreferenceStep(SampleStep):
         self, batch: Batch, is_training: bool, rewards: Tensor
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         margins = (rewards[0::2] - rewards[1::2])[: batch.sequences // 2]
-        losses = -F.logsigmoid(margins) * (1 - self._smoothing) - F.logsigmoid(-margins) * self._smoothing
+        losses = self._losses(margins)
         loss, _, _ = self._report(batch.weights, is_training, losses.sum())
         pairs = loss.new_full((), len(margins))
         sums = {"lm loss": losses.sum(), "rewards/accuracies": (margins > 0).sum(), "rewards/margins": margins.sum()}

@@ -43,11 +43,6 @@ class StoredWeights:
 
     def __init__(self, path: Path) -> None:
         self._path, self.label, self.location = path, f"the checkpoint {path}", str(path.resolve())
-        if any(path.glob("mp_rank_*")):
-            raise UserError(
-                f"{self.label} has --ckpt-format torch, which cannot be read here. Continue the run for a step with "
-                "--ckpt-format torch_dist."
-            )
         self._chunks: dict[str, list[tuple[torch.Size, Any]]] = collections.defaultdict(list)
         self._indexed: dict[str, dict[tuple[int, ...], list[tuple[torch.Size, Any]]]] = {}
         try:

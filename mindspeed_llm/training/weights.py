@@ -18,13 +18,16 @@ from mindspeed_llm.layers import nf4
 from mindspeed_llm.layers.linear_no_tp import LinearNoTP
 from mindspeed_llm.layers.placement import Region
 from mindspeed_llm.models.adapted import AdaptedGPTModel, layer_linears
+from mindspeed_llm.models.parameters import Settings
 from mindspeed_llm.models.shards import EXPERTS, Shard, shards_of, stored_tensors
 from mindspeed_llm.peft.quantized import QuantizedExperts, QuantizedShard
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
+from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
+from mindspeed_llm.rank_files.weights import RankWeights
 from mindspeed_llm.training.checkpoints import Checkpoint
 from mindspeed_llm.training.stored import StoredWeights
 
-type Source = HfWeights | StoredWeights
+type Source = HfWeights | StoredWeights | RankWeights
 type FactorReader = Callable[[str, tuple[int, ...]], Tensor]
 
 # --embed-layernorm may be added to a model that was trained without it.
@@ -33,20 +36,25 @@ _STARTS_FRESH = "embedding.word_embeddings.norm."
 
 def reference_to(source: Source) -> dict[str, str]:
     """What a checkpoint stores in place of the weights."""
-    return {"kind": source.kind, "location": source.location, "digest": source.digest()}
+    reference = {"kind": source.kind, "location": source.location, "digest": source.digest()}
+    return reference | ({"experts": "extended"} if getattr(source, "extends_experts", False) else {})
 
 
-def open_base(reference: dict[str, str], moved_to: str | None) -> Source:
+def open_stored(path: Path, architecture: Settings) -> StoredWeights | RankWeights:
+    return RankWeights(RankFolder(path), architecture) if has_rank_files(path) else StoredWeights(path)
+
+
+def open_base(reference: dict[str, str], moved_to: str | None, architecture: Settings) -> Source:
     location = moved_to or reference["location"]
     cure = "Say where the base is now with --base"
     source: Source
     try:
         if reference["kind"] == HfWeights.kind:
             source = HfWeights(HfModel(location))
-        elif found := Checkpoint.find("--base", location, _iteration_of(reference["location"])):
-            source = StoredWeights(found.path)
         else:
-            source = StoredWeights(Path(location))
+            found = Checkpoint.find("--base", location, _iteration_of(reference["location"]))
+            architecture = {**architecture, "moe_tp_extend_ep": "experts" in reference}
+            source = open_stored(found.path if found else Path(location), architecture)
     except UserError as error:
         raise UserError(f"the checkpoint needs its base model, {location}. {cure}. ({error})") from error
     if source.digest() != reference["digest"]:

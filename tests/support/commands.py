@@ -51,7 +51,7 @@ SCRATCH_MODEL = (
 )
 
 
-_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat", "report")
+_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat", "report", "convert", "plan")
 
 
 def long(*values):

@@ -1,0 +1,1 @@
+"""MindSpeed-LLM's flags and launchers, in terms of ours."""

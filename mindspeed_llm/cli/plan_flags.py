@@ -1,0 +1,40 @@
+"""The flags of `plan`. Imports nothing heavy, so that `--help` answers at once."""
+
+from argparse import Namespace
+
+from mindspeed_llm.cli.flags import Parser, above_zero, positive
+from mindspeed_llm.errors import UserError
+
+_LAUNCHERS = {
+    "pretrain_gpt.py": "pretrain",
+    "posttrain_gpt.py": "finetune",
+    "evaluation.py": "evaluate",
+    "inference.py": "generate",
+}
+_COMMANDS = (*_LAUNCHERS.values(), "chat")
+_MOST_RANKS = 2**20
+
+
+def parse(words: list[str]) -> tuple[Namespace, list[str]]:
+    """Returns the job's own flags too."""
+    parser = Parser(
+        "plan",
+        usage="%(prog)s COMMAND --world-size N [--device-memory GIB] [--json] FLAGS",
+        epilog=f"COMMAND is one of {', '.join(_COMMANDS)}, or a launcher such as pretrain_gpt.py. FLAGS are the job's.",
+    )
+    add = parser.add_argument
+    add("--world-size", type=positive, metavar="N", help="the job's ranks, on all hosts (default: --nproc, or 1)")
+    add("--device-memory", type=above_zero, metavar="GIB", help="also rank the layouts that fit such a device")
+    add("--json", action="store_true", help="put one line of JSON on standard output")
+    add("--nproc", type=positive, metavar="N", help="the same as --world-size")
+    options, rest = parser.parse_known_args(words)
+    name = rest[0].rpartition("/")[2] if rest else ""
+    options.command = _LAUNCHERS.get(name, name)
+    if options.command not in _COMMANDS:
+        raise UserError(f"plan takes the job's command first: one of {', '.join(_COMMANDS)}. See --help.")
+    if options.world_size and options.nproc not in (None, options.world_size):
+        raise UserError(f"--nproc {options.nproc} contradicts --world-size {options.world_size}. Leave one out.")
+    options.world_size = options.world_size or options.nproc or 1
+    if options.world_size > _MOST_RANKS:
+        raise UserError(f"--world-size {options.world_size} is past the limit of {_MOST_RANKS}. Lower it.")
+    return options, rest[1:]

@@ -1,0 +1,85 @@
+"""The memory of each stage's ranks: their tensors, at the peak of a step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mindspeed_llm.layers.nf4 import BLOCK
+from mindspeed_llm.models.parameters import Settings
+from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.sizing.activations import Activations
+from mindspeed_llm.sizing.census import Census, Holding
+from mindspeed_llm.sizing.layout import Layout
+
+type Work = Literal["training", "scoring", "generating"]
+
+
+@dataclass(frozen=True)
+class StageSize:
+    """For one of the stage's ranks. Memory is in bytes."""
+
+    layers: int
+    parameters: int
+    trained_parameters: int
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+class Sizer:
+    def __init__(self, a: Settings, adapter: AdapterSettings | None, work: Work) -> None:
+        self._a, self._adapter, self._work = a, adapter, work
+        self._item = 2 if a["bf16"] or a["fp16"] else 4
+        self.census = Census(a, adapter)
+
+    def stages(self, layout: Layout, vocabulary_rows: int) -> list[StageSize]:
+        activations = Activations(self._a, self._adapter, layout)
+        return [self._stage(layout, stage, activations, vocabulary_rows) for stage in range(layout.stages)]
+
+    def _stage(self, layout: Layout, stage: int, activations: Activations, vocabulary_rows: int) -> StageSize:
+        a, holdings = self._a, list(self.census.on_rank(layout, stage, vocabulary_rows))
+        trained = [each for each in holdings if each.is_trained and self._work == "training"]
+
+        def spread(what: str, chosen: list[Holding]) -> float:
+            shared = what in layout.shards
+            return sum(each.size / (layout.copies(of_experts=each.is_experts) if shared else 1) for each in chosen)
+
+        quantized = sum(each.size for each in holdings if each.is_quantized)
+        weights = self._item * spread("weights", [each for each in holdings if not each.is_quantized])
+        weights *= 2 if a["stage"] == "dpo" and self._adapter is None else 1  # The reference.
+        if self._adapter and self._adapter.quantization:
+            weights += quantized * (0.5 + (1 + 4 / 256 if self._adapter.quantization.double else 4) / BLOCK)
+        has_wide_gradients = self._item == 4 or a["accumulate_allreduce_grads_in_fp32"]
+        # Moments, then a 16-bit run's master weights, and their gradients if it has none in fp32.
+        state = (4 if a["optimizer"] == "sgd" else 8) + 4 * (self._item == 2) + 4 * (not has_wide_gradients)
+        state *= 1 - a["optimizer_offload_fraction"] if a["optimizer_cpu_offload"] else 1
+        return StageSize(
+            layers=sum(map(len, layout.chunks[stage])),
+            parameters=sum(each.size for each in holdings),
+            trained_parameters=sum(each.size for each in trained),
+            weights=weights,
+            gradients=(4 if has_wide_gradients else 2) * spread("gradients", trained),
+            optimizer=state * spread("optimizer", trained),
+            activations=self._activations(layout, stage, activations, vocabulary_rows, holdings),
+        )
+
+    def _activations(
+        self, layout: Layout, stage: int, activations: Activations, vocabulary_rows: int, holdings: list[Holding]
+    ) -> float:
+        trains, chunks = self._work == "training", layout.chunks[stage]
+        working = max(activations.in_a_layer(chunk, trains=trains) for chunk in chunks)
+        working += self._item * max((each.largest for each in holdings if each.is_quantized), default=0)
+        if self._work == "generating":
+            return working + layout.stages * activations.cached_by(sum(map(len, chunks)))
+        if stage == layout.stages - 1:
+            working = max(working, activations.at_the_head(vocabulary_rows, trains=trains))
+        if "weights" in layout.shards:  # FSDP gathers all that is outside the layers, and two of those.
+            layer = sum(each.size for each in holdings) / max(1, sum(map(len, chunks)))
+            working += (self._item + 4) * (max(each.largest for each in holdings) + 2 * layer)
+        if not trains:
+            return working
+        return working + layout.chunks_in_flight(stage) * sum(map(activations.kept_by, chunks)) / len(chunks)
