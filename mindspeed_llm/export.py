@@ -77,7 +77,7 @@ class Exporter:
         if foreign is None:
             stored = open_stored(checkpoint.path, architecture)
             foreign = Foreign(stored, stored.whole, sorted(checkpoint.path.glob("tokenizer/*")))
-        self._stored, self._factors, self._tokenizer_files = foreign
+        self._stored, self._factors, self.tokenizer_files = foreign
 
     @property
     def trained_dtype(self) -> torch.dtype:
@@ -171,7 +171,7 @@ class Exporter:
         return token_ids(folder)
 
     def _copy_tokenizer(self, folder: Path) -> None:
-        for path in self._tokenizer_files:
+        for path in self.tokenizer_files:
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 
 

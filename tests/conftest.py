@@ -12,7 +12,7 @@ import pytest
 import mindspeed_llm.cli.generate
 import mindspeed_llm.cli.jobs  # noqa: F401
 from mindspeed_llm.layers import nf4
-from tests.support import families, tiny, tuning
+from tests.support import families, theirs, tiny, tuning
 from tests.support.accelerator import Accelerator
 from tests.support.forking import parse_flags_once
 
@@ -41,6 +41,11 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory):
     return functools.cache(lambda name: families.save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def their_model(tmp_path_factory):
+    return functools.cache(lambda name: theirs.save_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

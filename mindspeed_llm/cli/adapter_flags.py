@@ -90,6 +90,8 @@ def settle_adapter(
         if unused := [arguments.flag(name) for name in _NEED_ADAPTERS if arguments.given(name)]:
             raise UserError(f"{unused[0]} would be ignored without adapters. Add --lora-r N or --qlora.")
         return None
+    if arguments.is_implied("moe_router_bias_update_rate"):
+        arguments.forget("moe_router_bias_update_rate")
     _refuse_combinations(arguments)
     args.moe_router_bias_update_rate = 0.0  # The router's bias is a part of the frozen base.
     rank = args.lora_r or DEFAULT_RANK

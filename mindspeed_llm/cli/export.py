@@ -19,7 +19,7 @@ from mindspeed_llm.cli.resume import why_no_checkpoint
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.export import Exporter, Foreign
 from mindspeed_llm.hf.loading import HfWeights
-from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.hf.model import HfModel, tokenizer_files
 from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
 from mindspeed_llm.rank_files.weights import RankAdapter, RankWeights
 from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
@@ -64,7 +64,11 @@ def exporter_of(
     defaults = architecture_of(Arguments([]))
     if checkpoint.record is not None:
         record = checkpoint.record if hf_model is None else _with_config(checkpoint.record, hf_model, flag)
-        return Exporter(replace(checkpoint, record=record), defaults)
+        exporter = Exporter(replace(checkpoint, record=record), defaults)
+        named = hf_model.folder if hf_model else record.defaults.get("tokenizer_model")
+        if named and not (checkpoint.path / "tokenizer" / "tokenizer_config.json").is_file():
+            exporter.tokenizer_files = tokenizer_files(Path(named)) or exporter.tokenizer_files
+        return exporter
     if hf_model is None:
         raise UserError(
             f"{checkpoint.folder} does not say what model it holds. Give {flag} a folder with its config.json."
@@ -94,7 +98,9 @@ def exporter_of(
         adapter=settings,
         hf_files=hf_model.config_files(),
     )
-    return Exporter(replace(checkpoint, record=record), defaults, Foreign(weights, factors, hf_model.tokenizer_files()))
+    return Exporter(
+        replace(checkpoint, record=record), defaults, Foreign(weights, factors, tokenizer_files(hf_model.folder))
+    )
 
 
 def _base_of_adapters(base: str | None, architecture: dict[str, Any]) -> Source | None:

@@ -1,12 +1,13 @@
 """`plan`: checking a job, and showing what it needs."""
 
 import copy
+import itertools
 import os
 from argparse import Namespace
 from typing import Any
 
+from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from mindspeed_llm import console
 from mindspeed_llm.cli import context_flags, dry_run
@@ -22,6 +23,9 @@ _USABLE = 0.9
 _LAYOUTS_SHOWN = 8
 _KINDS = ("weights", "gradients", "optimizer", "activations", "total")
 _UNCOUNTED = ("spec", "attention_output_gate", "moe_latent_size", "softmax_type", "transformer_impl")
+_WITHOUT_THE_OLD_LAYOUT = dict.fromkeys(
+    ("num_layer_list", "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+)
 _FSDP_SHARDS = {"optim": ["optimizer"], "optim_grads": ["optimizer", "gradients"]}
 
 
@@ -54,23 +58,16 @@ def run(options: Namespace, words: list[str], *, runs_tasks: bool) -> None:
         limit = _USABLE * options.device_memory * 2**30
         result["fits"] = max(stage.total for stage in stages) <= limit
         result["layouts"] = _alternatives(job, sizer, layout, limit)
-    console.say("\n".join(_lines(result, options.device_memory)))
-    console.emit_json(result)
+    if options.json:
+        console.emit_json(result)
+    else:
+        console.say("\n".join(_lines(result, options.device_memory)))
 
 
 def _layout_of(job: dry_run.CheckedJob) -> Layout:
     args, config = job.arguments.args, job.config
-    count = config.virtual_pipeline_model_parallel_size
-
-    def chunk(stage: int, virtual: int | None) -> range:
-        first = get_transformer_layer_offset(config, virtual, stage)
-        return range(first, first + get_num_layers_to_build(config, virtual, stage))
-
     with refusals_as_errors():
-        chunks = tuple(
-            tuple(chunk(stage, virtual) for virtual in (range(count) if count else [None]))
-            for stage in range(args.pipeline_model_parallel_size)
-        )
+        chunks = _chunks_of(config)
     shards = ["optimizer"] * bool(args.use_distributed_optimizer)
     if args.use_torch_fsdp2 or args.use_megatron_fsdp:
         strategy = args.data_parallel_sharding_strategy if args.use_megatron_fsdp else None
@@ -89,6 +86,19 @@ def _layout_of(job: dry_run.CheckedJob) -> Layout:
         recompute=args.recompute_method if args.recompute_granularity == "full" else None,
         recomputed_layers=args.recompute_num_layers or 0,
     )
+
+
+def _chunks_of(config: Any) -> tuple[tuple[range, ...], ...]:
+    stages, virtual = config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
+
+    def count(stage: int, chunk: int) -> int:
+        if listed := config.pipeline_model_parallel_layout:
+            return listed.layout[stage][chunk].count(LayerType.decoder)
+        return get_num_layers_to_build(config, chunk if virtual else None, stage)
+
+    counts = (count(stage, chunk) for chunk in range(virtual or 1) for stage in range(stages))
+    in_order = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0))))
+    return tuple(tuple(in_order[stage::stages]) for stage in range(stages))
 
 
 def _described(layout: Layout) -> dict[str, Any]:
@@ -121,11 +131,6 @@ def _alternatives(job: dry_run.CheckedJob, sizer: Sizer, given: Layout, limit: f
         _described(layout) | {"peak_memory_mib": round(peak / 2**20, 2), "speed": round(speed, 3)} | _flags(layout, job)
         for layout, peak, speed in search.ranked(vars(args), given, peak_of, limit, trains=trains)[:_LAYOUTS_SHOWN]
     ]
-
-
-_WITHOUT_THE_OLD_LAYOUT = dict.fromkeys(
-    ("num_layer_list", "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
-)
 
 
 def _settings(layout: Layout, job: dry_run.CheckedJob) -> dict[str, Any]:

@@ -34,6 +34,10 @@ def token_ids(tokenizer_folder: Path) -> dict[str, int | None]:
     return {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
 
 
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _OF_A_TOKENIZER for path in folder.glob(pattern) if path.is_file()})
+
+
 class HfModel:
     """Opening one fetches only its small files, so that an unsupported model is refused before any large download."""
 
@@ -71,9 +75,6 @@ class HfModel:
     def config_files(self) -> dict[str, str]:
         names = [name for name in ("config.json", "generation_config.json") if (self.folder / name).is_file()]
         return {name: json.dumps(self._read_json(name)) for name in names}
-
-    def tokenizer_files(self) -> list[Path]:
-        return sorted({path for pattern in _OF_A_TOKENIZER for path in self.folder.glob(pattern) if path.is_file()})
 
     @property
     def has_tokenizer(self) -> bool:

@@ -1,6 +1,7 @@
 """Running the real commands on forked ranks, and reading what they leave behind."""
 
 import json
+import math
 import os
 import tempfile
 from dataclasses import dataclass
@@ -142,6 +143,14 @@ def at_step(step, action, rank=None):
         TrainingMetrics.on_train_step_start = on_train_step_start
 
     return install
+
+
+def parameters_in(stages):
+    """A 4-bit weight counts as the numbers that it stands for."""
+    modules = [module for stage in stages for module in stage.modules()]
+    quantized = sum(module.quantized.dense().numel() for module in modules if getattr(module, "quantized", None))
+    dense = (parameter for stage in stages for parameter in stage.parameters())
+    return quantized + sum(math.prod(getattr(each, "quant_state", each).shape) for each in dense)
 
 
 def record_batches(path):

@@ -13,7 +13,7 @@ from mindspeed_llm.cli.mindspeed.convert_flags import RETYPED
 from mindspeed_llm.cli.model_flags import described_model
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.loading import HfWeights
-from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.hf.model import HfModel, tokenizer_files
 from mindspeed_llm.models.parameters import expert_layers
 from mindspeed_llm.rank_files.folder import DESCRIPTION
 from mindspeed_llm.rank_files.writing import Form, Writer
@@ -88,7 +88,7 @@ def _write_checkpoint(options: Namespace, hf_model: HfModel) -> None:
     with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
         writer.write(folder / name_of(1))
         (description := folder / name_of(1) / DESCRIPTION).mkdir()
-        for path in (*(hf_model.folder / name for name in hf_model.config_files()), *hf_model.tokenizer_files()):
+        for path in (*(hf_model.folder / name for name in hf_model.config_files()), *tokenizer_files(hf_model.folder)):
             shutil.copyfile(path, description / path.name)
         (folder / TRACKER).write_text("1")
 

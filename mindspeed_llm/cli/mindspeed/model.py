@@ -205,7 +205,7 @@ def _experts(arguments: Arguments, a: Settings) -> None:
         arguments.imply(f"--n-shared-experts {count}", moe_shared_expert_intermediate_size=units or None)
     if args.moe_router_num_groups and args.moe_router_num_groups == args.moe_router_group_topk:  # All are kept.
         args.moe_router_num_groups = args.moe_router_group_topk = None
-    if args.moe_router_enable_expert_bias and not (args.lora_r or args.qlora or args.lora_load):
+    if args.moe_router_enable_expert_bias and not arguments.given("moe_router_bias_update_rate"):
         # A config alone freezes the bias. The flag asks for Megatron's updates.
         arguments.imply("--moe-router-enable-expert-bias", moe_router_bias_update_rate=args.moe_router_bias_update_rate)
 

@@ -20,6 +20,12 @@ def translate(arguments: Arguments, command: str) -> str:
     """Returns the command, which is `finetune` where a script gives samples to `pretrain_gpt.py`."""
     args = arguments.args
     has_their_spec = _spec(arguments)
+    for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):  # Megatron does this too, but later.
+        if isinstance(listed := getattr(args, name), list) and len(listed) == 1:
+            setattr(args, name, listed[0])
+    kinds = args.moe_router_load_balancing_type
+    if isinstance(kinds, list) and (odd := VALUES["--moe-router-load-balancing-type"].keys() & kinds):
+        raise UserError(f"--moe-router-load-balancing-type {min(odd)} does not combine with another. Give it alone.")
     values = [(name, getattr(args, name[2:].replace("-", "_"))) for name in VALUES]
     has_their_value = any(isinstance(value, str) and value in VALUES[name] for name, value in values)
     arguments.is_theirs = arguments.is_theirs or has_their_spec or has_their_value
