@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Long-context training that outlives its time limit and its failures. Submit it from the repository's root.
+# Training that outlives its time limit and its failures. Submit it from the repository's root.
 #   sbatch examples/slurm.sh MODEL DATA SAVE_DIR [FLAGS]
 #SBATCH --nodes 2 --ntasks-per-node 1 --gpus-per-node 8 --requeue --signal TERM@600
 set -euo pipefail
@@ -10,5 +10,6 @@ srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${RANKS:-8}" --max-rest
     --rdzv_backend c10d --rdzv_endpoint "$first:29500" --rdzv_id "$SLURM_JOB_ID" \
     pretrain_gpt.py --hf-model "${1:?name a model}" --data-path "${2:?name the data}" --save "${3:?name a folder}" \
     --data-cache-path "$3/cache" --metrics-file "$3/metrics.jsonl" --bf16 --use-distributed-optimizer \
-    --context-parallel-size 4 --seq-length 32768 --global-batch-size 32 --train-iters 2000 --lr 2e-5 \
+    --tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 4 \
+    --seq-length 32768 --global-batch-size 32 --train-iters 2000 --lr 2e-5 \
     --save-interval 100 --async-save --keep-last 3 "${@:4}"

@@ -97,7 +97,9 @@ def time_the_largest(folder: Path) -> None:
     )
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, "-m", "mindspeed_llm", *words.split(), folder])
-    print(f"\n{json.loads(output)['parameters']:,} parameters on 1,024 ranks, ranked: {time.perf_counter() - start:.1f} s")
+    print(
+        f"\n{json.loads(output)['parameters']:,} parameters on 1,024 ranks, ranked: {time.perf_counter() - start:.1f} s"
+    )
 
 
 def main() -> None:
