@@ -93,18 +93,18 @@ def test_counts_are_those_of_the_built_stages(family_model, corpus, tmp_path, na
 
 def test_memory_follows_from_the_counts_and_the_schedule(tmp_path):
     job = ("--hf-model", config_only(tmp_path, "Llama-8B"), *NOWHERE, "--bf16", "--global-batch-size", 32, *SHARDED)
-    planned = plan("pretrain", *job, "--pipeline-model-parallel-size", 4, world=8)
+    planned = plan("pretrain", *job, "--pipeline-model-parallel-size", 8, world=16)
     assert planned["parameters"] == 8_030_261_248
-    assert planned["layout"]["pipeline_bubble"] == pytest.approx(3 / 19, abs=1e-4)
+    assert planned["layout"]["pipeline_bubble"] == pytest.approx(7 / 23, abs=1e-4)
     for stage in planned["stages"]:
         in_bytes = [
             stage[f"{kind}_mib"] * 2**20 / stage["parameters"] for kind in ("weights", "gradients", "optimizer")
         ]
         assert in_bytes == pytest.approx([2, 4, 12 / 2], rel=1e-4)
-    first, second, third, _ = (stage["activations_mib"] for stage in planned["stages"])
+    _, first, second, third, *_ = (stage["activations_mib"] for stage in planned["stages"])
     assert first - second == pytest.approx(second - third, abs=0.1)
-    recomputed = plan("pretrain", *job, "--pipeline-model-parallel-size", 4, *RECOMPUTE, world=8)
-    assert recomputed["stages"][0]["activations_mib"] < first / 5
+    recomputed = plan("pretrain", *job, "--pipeline-model-parallel-size", 8, *RECOMPUTE, world=16)
+    assert recomputed["stages"][1]["activations_mib"] < first / 5
 
 
 @pytest.mark.parametrize(

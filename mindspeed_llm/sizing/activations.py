@@ -63,7 +63,7 @@ class Activations:
     def _kept(self, has_experts: bool) -> float:
         a = self._a
         # Each block keeps the input of its norm, and that of its first linear.
-        hidden = 4 + 2 * bool(a["post_norm"]) + 2 * bool(a["hidden_dropout"]) / self._item
+        hidden = 4 + 2 * bool(a["post_norm"]) + 2 * bool(a["hidden_dropout"])
         width = hidden * self._hidden + self._attention() + self._feed_forward(has_experts)
         if self._adapter is not None:
             width += len(self._adapter.targets) * self._adapter.rank
@@ -72,10 +72,11 @@ class Activations:
     def _attention(self) -> float:
         a, (key, value) = self._a, head_sizes(self._a)
         projected = self._heads * key + self._key_heads() * (key + value)
-        width = projected + self._heads * value * (1 if self._layout.micro_batch == 1 else 2)
-        if a["multi_latent_attention"]:
-            return width + 2 * ((a["q_lora_rank"] or 0) + a["kv_lora_rank"]) * self._token_share
-        return width + projected * bool(a["qk_layernorm"])
+        if a["multi_latent_attention"]:  # The kernels take values that are padded to the keys' width.
+            latent = 2 * ((a["q_lora_rank"] or 0) + a["kv_lora_rank"]) * self._token_share
+            return self._heads * (4 * key + value) + latent
+        queries = self._heads * key
+        return projected + queries + (projected + queries) * bool(a["qk_layernorm"])
 
     def _scores(self) -> float:
         """Only Megatron's own attention has them."""
@@ -86,9 +87,9 @@ class Activations:
 
     def _feed_forward(self, has_experts: bool) -> float:
         a, layout = self._a, self._layout
-        is_gated = a["swiglu"] or a["quick_geglu"] or a["activation"] == "gated_gelu_tanh"
+        is_gated = a["quick_geglu"] or a["activation"] == "gated_gelu_tanh"
         # Our SwiGLU keeps its input alone.
-        per_unit = (2 if a["swiglu"] and a["fast_path"] else 4 if is_gated else 2) / layout.tensor
+        per_unit = ((2 if a["fast_path"] else 3) if a["swiglu"] else 5 if is_gated else 2) / layout.tensor
         if not has_experts:
             return per_unit * a["ffn_hidden_size"]
         # With an even load. An expert's tensor ranks all get its tokens.

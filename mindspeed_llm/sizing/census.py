@@ -1,6 +1,7 @@
 """Counting parameters: the model's, and one rank's."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Holding(NamedTuple):
 
 class Census:
     def __init__(self, a: Settings, adapter: AdapterSettings | None) -> None:
-        self._a, self._adapter = a, adapter
+        self._a, self._adapter, self._known_kinds = a, adapter, functools.cache(self._kinds_on)
         # Layers have few kinds, and experts one, which keeps a search over layouts quick.
         self._by_layer: dict[int | None, collections.Counter[Parameter]] = collections.defaultdict(collections.Counter)
         for parameter in parameters_of(a):
@@ -41,15 +42,19 @@ class Census:
             return self.total
         return sum(self._factors(each, 1) * count for kinds in self._by_layer.values() for each, count in kinds.items())
 
-    def on_rank(self, layout: Layout, stage: int, vocabulary_rows: int) -> Iterator[Holding]:
+    def _kinds_on(self, chunks: tuple[range, ...], is_first: bool, is_last: bool) -> collections.Counter[Parameter]:
         kinds: collections.Counter[Parameter] = collections.Counter()
-        for layer in (layer for chunk in layout.chunks[stage] for layer in chunk):
+        for layer in (layer for chunk in chunks for layer in chunk):
             kinds.update(self._by_layer[layer])
         for parameter in self._by_layer[None]:
-            if stage == (0 if parameter.name.startswith("embedding.") else layout.stages - 1):
+            if is_first if parameter.name.startswith("embedding.") else is_last:
                 kinds[parameter] = 1
-        if 0 < stage == layout.stages - 1:
+        if is_last and not is_first:
             kinds[Parameter(HEAD, (self._a["vocab_size"],), self._a["hidden_size"])] = 1
+        return kinds
+
+    def on_rank(self, layout: Layout, stage: int, vocabulary_rows: int) -> Iterator[Holding]:
+        kinds = self._known_kinds(layout.chunks[stage], stage == 0, stage == layout.stages - 1)
         for parameter, count in kinds.items():
             is_experts = parameter.expert is not None
             ranks, count = (layout.expert_tensor, count // layout.expert) if is_experts else (layout.tensor, count)

@@ -12,6 +12,8 @@ from mindspeed_llm.sizing.layout import Layout
 
 type Work = Literal["training", "scoring", "generating"]
 
+_FRAGMENTATION = 1.1  # Between tensors that come and go, as measured on a CPU.
+
 
 @dataclass(frozen=True)
 class StageSize:
@@ -64,7 +66,7 @@ class Sizer:
             weights=weights,
             gradients=(4 if has_wide_gradients else 2) * spread("gradients", trained),
             optimizer=state * spread("optimizer", trained),
-            activations=self._activations(layout, stage, activations, vocabulary_rows, holdings),
+            activations=_FRAGMENTATION * self._activations(layout, stage, activations, vocabulary_rows, holdings),
         )
 
     def _activations(
@@ -75,8 +77,11 @@ class Sizer:
         working += self._item * max((each.largest for each in holdings if each.is_quantized), default=0)
         if self._work == "generating":
             return working + layout.stages * activations.cached_by(sum(map(len, chunks)))
-        if stage == layout.stages - 1:
-            working = max(working, activations.at_the_head(vocabulary_rows, trains=trains))
+        # Allocators keep a layer's freed blocks, which are too small for the vocabulary's.
+        at_the_ends = [activations.at_the_head(vocabulary_rows, trains=trains)] if stage == layout.stages - 1 else [0.0]
+        if stage == 0 and trains and self._adapter is None:  # The embedding's gradient is dense, and summed in fp32.
+            at_the_ends.append(vocabulary_rows / layout.tensor * self._a["hidden_size"] * (4 + 2 * (self._item == 2)))
+        working += max(at_the_ends)
         if "weights" in layout.shards:  # FSDP gathers all that is outside the layers, and two of those.
             layer = sum(each.size for each in holdings) / max(1, sum(map(len, chunks)))
             working += (self._item + 4) * (max(each.largest for each in holdings) + 2 * layer)
