@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from mindspeed_llm.cli.mindspeed.table import FLAGS, VALUES, Treatment
+from mindspeed_llm.cli.mindspeed.table import FLAGS, OLDER_NAMES, VALUES, Treatment
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "migrating.md"
 MARK = "<!-- The rest is written by scripts/update_migration.py. -->\n"
@@ -24,6 +24,8 @@ def lines() -> Iterator[str]:
         chosen = (flag for flag in FLAGS.values() if flag.treatment is treatment)
         for remark, flags in itertools.groupby(chosen, lambda flag: flag.remark):
             yield f"| {' '.join(f'`{flag.name}`' for flag in flags)} | {remark} |"
+        if treatment is Treatment.TRANSLATED:
+            yield from (f"| `{older}` | `{current}` |" for older, current in OLDER_NAMES.items())
         for name, cures in VALUES.items() if treatment is Treatment.REFUSED else ():
             yield from (f"| `{name} {value}` | is not supported. {cure} |" for value, cure in cures.items() if cure)
 

@@ -153,6 +153,27 @@ def test_their_adapters_merge_score_and_train_on(their_model, chats, tmp_path, n
     assert second < first == pytest.approx(expected, abs=1e-5)
 
 
+def test_the_base_that_is_named_takes_the_place_of_the_stored_one(their_model, tmp_path):
+    folder, layers = their_model("llama"), theirs.read_layers(their_model("llama"))
+    merged = theirs.with_adapters(layers, 5 / 3)
+    quantized = theirs.write_checkpoint(folder, tmp_path / "lora", layers=layers, nf4="plain", **SCALE)
+    base = ("--load-dir", theirs.write_checkpoint(folder, tmp_path / "base"), "--hf-cfg-dir", folder)
+    succeed("convert", *TO_HF, *base, "--lora-load", quantized, "--save-dir", tmp_path / "hf")
+    assert_same_layers(tmp_path / "hf", merged)
+
+
+def test_the_config_follows_what_a_script_left_out(their_model, corpus, tmp_path):
+    folder = their_model("gemma2")
+    flags = " ".join(map(str, theirs.flags("gemma2", folder))).replace("--attn-logit-softcapping 1.5", "").split()
+    loading = ("--load", theirs.write_checkpoint(folder, tmp_path / "mg", rotary_base=300), "--save", tmp_path / "run")
+    exporting = ("--enable-mg2hf-convert", "--hf-cfg-dir", folder, "--hf-save-dir", tmp_path)
+    run = pretrain(*flags, *loading, *exporting, "--data-path", corpus, *STEPS)
+    assert "has --rotary-base 300, and here it is 10000" in run.stdout
+    assert families.load(tmp_path / "mg2hf_iteration2").config.attn_logit_softcapping is None
+    again = (*flags, "--save", tmp_path / "again", *exporting, "--data-path", corpus, *STEPS)
+    assert_refused("pretrain", *again, says="mg2hf_iteration2 is there already")
+
+
 def test_their_adapter_becomes_pefts(their_model, tmp_path):
     from peft import PeftModel
 

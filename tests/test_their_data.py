@@ -187,6 +187,7 @@ THOUGHT = "<think>\n\n</think>\n\n"
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
+        (("mistral",), "<s>(INST) q\ni (/INST)[a2</s>]"),
         (("qwen",), IM.format("[a1<|im_end|>]\n", "[a2<|im_end|>]")),
         (("qwen3",), IM.format(f"{THOUGHT}[a1<|im_end|>\n]", f"{THOUGHT}[a2<|im_end|>\n]")),
         (("qwen3", "--enable-thinking", "true"), IM.format(f"[{THOUGHT}a1<|im_end|>\n]", f"[{THOUGHT}a2<|im_end|>\n]")),
@@ -200,6 +201,7 @@ THOUGHT = "<think>\n\n</think>\n\n"
     ],
 )
 def test_a_prompt_type_gives_their_tokens(letters, tmp_path, flags, expected):
+    flags += ("--map-keys", '{"history": "history", "system": "system"}') if "p" in expected else ()
     folder, tokenizer = letters
     source = tuning.save_records(tmp_path / "a.jsonl", [ALPACA])
     preprocess(

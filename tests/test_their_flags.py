@@ -24,6 +24,7 @@ from tests.support.commands import (
     assert_refused,
     assert_same_run,
     evaluate,
+    finetune,
     long,
     pretrain,
 )
@@ -112,7 +113,7 @@ def test_flags_that_would_mislead_are_refused(their_model, name, change, says):
 
 def test_flags_that_only_tune_are_listed_and_change_nothing(llama, corpus):
     idle = [name for name, flag in FLAGS.items() if flag.treatment in (Treatment.IDLE, Treatment.HUNGRY)]
-    command = ("--hf-model", llama, "--data-path", corpus, *STEPS)
+    command = ("--hf-model", llama, "--data-path", corpus, *STEPS, "--lora-r", 2)
     run = pretrain(*command, *idle, "--mtp-num-layers", 0, "--transformer-impl", "transformer_engine")
     (listed,) = (line for line in run.stdout.splitlines() if "have no effect" in line)
     assert sorted(listed.partition(": --")[2].split(" --")) == sorted(name[2:] for name in idle)
@@ -158,6 +159,14 @@ def test_flags_without_a_family_equal_megatrons(llama, corpus, their_words, our_
     run = pretrain(*command, *their_words)
     assert_same_run(run, pretrain(*command, *our_words), tolerance=0)
     assert run.series("grad_norm") != pretrain(*command).series("grad_norm")
+
+
+def test_dpo_takes_their_balance_loss(their_model, pairs):
+    command = (*from_hugging_face("mixtral", their_model("mixtral")), "--data-path", pairs, "--stage", "dpo")
+    command += ("--split", "100,0,0", "--global-batch-size", 4, "--train-iters", 1)
+    plain, faint, strong = (finetune(*command, "--moe-aux-loss-coeff", each) for each in (0, 1e-9, 10))
+    assert_same_run(faint, plain)
+    assert strong.series("grad_norm")[0] > plain.series("grad_norm")[0] + 0.1
 
 
 def test_their_padded_vocabulary_is_the_models(their_model, expected, corpus, tmp_path):

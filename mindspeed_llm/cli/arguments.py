@@ -10,7 +10,8 @@ from megatron.training import arguments as megatron_arguments
 
 from mindspeed_llm import console
 from mindspeed_llm.cli.flags import add_flags, unknown_flag
-from mindspeed_llm.cli.mindspeed.parsing import add_their_flags, refuse_by_name, take_their_values
+from mindspeed_llm.cli.mindspeed.parsing import add_their_flags, refuse_by_name, take_their_values, with_current_names
+from mindspeed_llm.cli.mindspeed.table import FLAGS, Treatment
 from mindspeed_llm.config import Traits
 from mindspeed_llm.errors import UserError
 
@@ -22,20 +23,24 @@ _WITHOUT_FLAGS = asdict(Traits()) | {
     "beta_slow": 1.0,
 }
 # Arguments that only MindSpeed-LLM's flags set.
-_WITHOUT_FLAGS |= dict.fromkeys(("prompt_type", "append_eod", "export_to", "exports_last_only", "moe_tp_extend_ep"))
+_WITHOUT_FLAGS |= dict.fromkeys(
+    ("prompt_type", "append_eod", "ignored_keys", "export_to", "export_config", "exports_last_only", "moe_tp_extend_ep")
+)
 
 
 class Arguments:
     """
     Attributes:
         theirs: The values of MindSpeed-LLM's own flags, until each is translated.
-        is_theirs: The command has such a flag, so it gets MindSpeed-LLM's defaults.
+        is_theirs: The command has such a flag.
+        has_their_defaults: It has one that takes effect, so it gets their defaults where those change the maths.
         tell: Shows a note.
     """
 
     def __init__(
         self, words: list[str], add_more_flags: Callable[[argparse.ArgumentParser], None] | None = None
     ) -> None:
+        has_older_names, words = words != with_current_names(words), with_current_names(words)
         self.words, self._add_more_flags = words, add_more_flags
         self.tell: Callable[[str], None] = console.say
         self._actions: dict[str, argparse.Action] = {}
@@ -49,7 +54,8 @@ class Arguments:
         finally:
             sys.argv = argv
         self.theirs = take_their_values(self.args)
-        self.is_theirs = bool(self.theirs)
+        translated = [name for name in self.theirs if FLAGS[name].treatment is Treatment.TRANSLATED]
+        self.is_theirs, self.has_their_defaults = bool(self.theirs or has_older_names), bool(translated)
         self._given = {self._actions[word].dest: word for word in self._names if word not in self.theirs}
         self._implied: dict[str, str] = {}
         self._as_given = {flag: repr(value) for flag, value in self.theirs.items()} | {

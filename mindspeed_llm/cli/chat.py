@@ -15,7 +15,9 @@ from mindspeed_llm.inference.prompts import Prompts
 type Messages = list[dict[str, str]]
 
 
-def run(model: LanguageModel, decoding: Decoding, system: str | None, *, as_json: bool) -> None:
+def run(
+    model: LanguageModel, decoding: Decoding, system: str | None, *, as_json: bool, remembered: int | None = None
+) -> None:
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     def converse(leader: Leader) -> None:
@@ -36,6 +38,7 @@ def run(model: LanguageModel, decoding: Decoding, system: str | None, *, as_json
             (result,) = leader.call("continue_tokens", [row], decoding, **options)
             print_reply(line, result, as_json=as_json, is_streamed=True)
             history = [*asked, {"role": "assistant", "content": result.text}]
+            history = history if remembered is None else history[max(0, len(history) - 2 * remembered) :]
 
     lead(model, converse)
 

@@ -4,6 +4,7 @@ import math
 import re
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from megatron.core.datasets.blended_megatron_dataset_config import (
@@ -104,7 +105,7 @@ def _recipe(arguments: Arguments, sources: list[Sources], encoder: Encoder, *, t
         raise UserError("--append-eod would be ignored for pairs, and without --prompt-type. Leave it out.")
     return SampleRecipe(
         encoder,
-        KeyMap.parse(args.map_keys or []),
+        replace(KeyMap.parse(args.map_keys or []), ignored=args.ignored_keys or ()),
         pairs=args.stage == "dpo",
         workers=args.workers or min(_MOST_WORKERS, cores()),
         prompt_type=args.prompt_type and PromptType(**args.prompt_type),

@@ -20,6 +20,7 @@ from mindspeed_llm.errors import UserError
 from mindspeed_llm.export import Exporter, Foreign
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel, tokenizer_files
+from mindspeed_llm.models.parameters import Settings
 from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
 from mindspeed_llm.rank_files.weights import RankAdapter, RankWeights
 from mindspeed_llm.training.checkpoints import Checkpoint, RunRecord
@@ -58,10 +59,15 @@ def find(flag: str, folder: str, step: int | None = None) -> Checkpoint:
 
 
 def exporter_of(
-    checkpoint: Checkpoint, hf_model: HfModel | None, base: str | None, hints: Hints, flag: str
+    checkpoint: Checkpoint,
+    hf_model: HfModel | None,
+    base: str | None,
+    hints: Hints,
+    flag: str,
+    defaults: Settings | None = None,
 ) -> Exporter:
     """`flag` is the one that names `hf_model`."""
-    defaults = architecture_of(Arguments([]))
+    defaults = defaults or architecture_of(Arguments([]))
     if checkpoint.record is not None:
         record = checkpoint.record if hf_model is None else _with_config(checkpoint.record, hf_model, flag)
         exporter = Exporter(replace(checkpoint, record=record), defaults)
@@ -79,8 +85,10 @@ def exporter_of(
             "flags and a new --save."
         )
     folder, a = RankFolder(checkpoint.path), {**hf_model.architecture, "moe_tp_extend_ep": hints.extends_experts}
-    _warn_of_other_settings(folder, hf_model)
-    weights = RankWeights(folder, a) if folder.has_base else _base_of_adapters(base, a)
+    for warning in folder.warnings(a):
+        console.say(warning)
+    is_own_base = folder.has_base and not (base and folder.has_adapters)
+    weights = RankWeights(folder, a) if is_own_base else _base_of_adapters(base, a)
     settings = factors = None
     if folder.has_adapters:
         adapter = RankAdapter(folder, hints.rank, hints.alpha, extends_experts=hints.extends_experts)
@@ -110,23 +118,20 @@ def _base_of_adapters(base: str | None, architecture: dict[str, Any]) -> Source 
     return open_stored(found.path, architecture) if found else HfWeights(HfModel(base))
 
 
-def _warn_of_other_settings(folder: RankFolder, hf_model: HfModel) -> None:
-    for theirs, ours in (("norm_epsilon", "layernorm_epsilon"), ("rotary_base", "rotary_base")):
-        trained, stated = folder.args.get(theirs), hf_model.architecture.get(ours)
-        if folder.args.get("train_iters") and trained and stated and trained != stated:
-            console.say(f"warning: it was trained with {theirs} {trained}, and the config that it gets says {stated}.")
-
-
 def _with_config(record: RunRecord, hf_model: HfModel, flag: str) -> RunRecord:
-    """Scripts often leave out --norm-epsilon, so that one follows the run."""
+    """Scripts often leave out an epsilon or a cap, so those follow the run."""
     files, trained = hf_model.config_files(), record.architecture
     config = json.loads(files["config.json"])
     for field, name in hf_model.family.fields.items():
-        if name == "layernorm_epsilon" and trained[name] != hf_model.architecture[name]:
-            console.say(f"note: it was trained with --norm-epsilon {trained[name]:g}, so its config gets that {field}.")
-            config[field] = trained[name]
-        elif name in ("num_layers", "hidden_size", "vocab_size") and trained[name] != hf_model.architecture[name]:
-            raise UserError(f"{flag} {hf_model.name} is of another model: its {field} is not {trained[name]}.")
+        stated, used = hf_model.architecture[name], trained.get(name)
+        used = used or 1.0 if name == "moe_router_topk_scaling_factor" else used
+        if used != stated and isinstance(stated, float):
+            console.say(f"note: it was trained with {field} {used}, so its config gets that in place of {stated:g}.")
+            config[field] = used
+        elif used != stated and name in ("num_layers", "hidden_size", "vocab_size"):
+            raise UserError(
+                f"{flag} {hf_model.name} is of another model: its {field} is not {used}. Name the right one."
+            )
     length = max(each.get("max_position_embeddings") or 0 for each in (record.defaults, hf_model.defaults))
     defaults = record.defaults | {"max_position_embeddings": length}
     return replace(record, hf_files=files | {"config.json": json.dumps(config)}, defaults=defaults)

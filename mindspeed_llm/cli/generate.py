@@ -41,7 +41,7 @@ def run(command: str, words: list[str]) -> None:
         if len(by_task) > 1:
             console.note(f"--task {task}")
         if not given or (task == "chat" and len(by_task) > 1):
-            chat.run(model, decoding, args.system, as_json=args.json)
+            chat.run(model, decoding, args.system, as_json=args.json, remembered=args.history_turns)
         else:
             _answer(model, [prompt for _, prompt in given], rows, decoding, args)
 

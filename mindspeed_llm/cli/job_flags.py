@@ -55,7 +55,7 @@ def settle(
     args = arguments.args
     if args.use_checkpoint_args and start.checkpoint and not (start.record or start.rank_files):
         load_args_from_checkpoint(args)
-    model_flags.adopt_model(arguments, hf_model, start.checkpoint)
+    model_flags.adopt_model(arguments, hf_model, start.checkpoint, start.rank_files)
     adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
     _set_defaults(arguments, trains=trains, lr=_default_lr(args.stage, has_weights, adapter is not None))
     resume.inherit(arguments, start)

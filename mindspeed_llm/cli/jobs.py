@@ -86,12 +86,13 @@ def _run(command: str, arguments: Arguments, crew: Crew) -> None:
     job = _configure(arguments, hf_model, start, weights, data.corpora, encoder, crew, flags_digest)
     if _is_finished(arguments, start):
         return
+    first_iteration = start.checkpoint.iteration if start.checkpoint and start.continues else 0
+    exports = [ExportAtSave(args, first_iteration)] if args.export_to else []
     _prepare_outputs(arguments)
     if recovered is not None:
         recovered.claim()
         # With all layers frozen, Megatron writes no checkpoint.
         job = replace(job, saver=None if args.freeze_all_layers else Saver(recovered.storage, policy))
-    exports = [ExportAtSave(arguments)] if args.export_to else []
     job = replace(job, more_callbacks=[*_continuation(arguments, start), *exports])
     if args.timing_log_level:
         logging.getLogger("megatron.core.timers").setLevel(logging.INFO)

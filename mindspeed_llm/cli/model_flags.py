@@ -76,7 +76,9 @@ def described_model(name: str | None, checkpoint: Checkpoint | None, *, config_o
     return HfModel(name, config_only=config_only) if name else None
 
 
-def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
+def adopt_model(
+    arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None, rank_files: RankFolder | None = None
+) -> None:
     args, record = arguments.args, checkpoint.record if checkpoint else None
     translate_model(arguments, hf_model, record.architecture if record else {})
     if arguments.given("num_query_groups"):  # Megatron would ignore it without this.
@@ -117,6 +119,8 @@ def adopt_model(arguments: Arguments, hf_model: HfModel | None, checkpoint: Chec
         raise UserError(
             f"there is no model to run. Give --hf-model, or --load with one of our checkpoints, or {flags}."
         )
+    for warning in rank_files.warnings(vars(args)) if rank_files and not record else ():
+        arguments.tell(warning)
     _choose_tokenizer(arguments, hf_model, checkpoint)
 
 
@@ -182,7 +186,8 @@ def _choose_tokenizer(arguments: Arguments, hf_model: HfModel | None, checkpoint
 def settle_vocabulary(arguments: Arguments, tokenizer_size: int, rank_files: RankFolder | None = None) -> None:
     """The model's config decides the size; the tokenizer does only for a new model."""
     args = arguments.args
-    if arguments.is_theirs:  # Their softmax runs over every row, and so does that of the models that they retype.
+    if arguments.has_their_defaults or (arguments.is_theirs and rank_files):
+        # Their softmax runs over every row, and so does that of the models that they retype.
         args.vocab_size = args.vocab_size or (rank_files and rank_files.vocabulary_rows()) or args.padded_vocab_size
     args.vocab_size = args.unpadded_vocab_size = args.vocab_size or tokenizer_size
     tensor = args.tensor_model_parallel_size

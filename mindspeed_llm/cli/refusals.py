@@ -138,10 +138,13 @@ def refuse_combinations(arguments: Arguments) -> None:
         feature = "--multi-latent-attention" if args.multi_latent_attention else "--context-parallel-size"
         raise UserError(f"{'ALiBi' if args.alibi else feature} does not work with {flag}. Leave it out.")
     _refuse_ignored_rope_flags(arguments)
-    if args.stage == "dpo" and args.num_experts:
+    if args.stage == "dpo" and args.num_experts and not args.loss_per_micro_batch:
         for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
             if np.any(getattr(args, name)):
-                raise UserError(f"{arguments.flag(name)} weighs by tokens, and --stage dpo by pairs. Leave it out.")
+                raise UserError(
+                    f"{arguments.flag(name)} weighs by tokens, and --stage dpo by pairs. "
+                    "Leave it out, or add --loss-per-micro-batch."
+                )
     if args.iterations_to_skip and has_virtual_stages(arguments):
         raise UserError("--iterations-to-skip does not work with virtual pipeline stages. Leave one out.")
     if args.position_embedding_type == "learned_absolute" and args.seq_length > args.max_position_embeddings:

@@ -111,7 +111,7 @@ def settle_model(
     arguments: Arguments, start: resume.Start, hf_model: HfModel | None, loaded: adapter_flags.LoadedAdapter | None
 ) -> AdapterSettings | None:
     args = arguments.args
-    model_flags.adopt_model(arguments, hf_model, start.checkpoint)
+    model_flags.adopt_model(arguments, hf_model, start.checkpoint, start.rank_files)
     adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
     if not (length := args.max_position_embeddings or args.seq_length):
         raise UserError("the model's context has no size. Give --max-position-embeddings.")

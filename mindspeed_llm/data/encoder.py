@@ -59,7 +59,7 @@ class Encoder:
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         if self.hugging_face is None:
-            return self._tokenizer.detokenize(ids)
+            return self._tokenizer.detokenize([each for each in ids if each < self.vocab_size])
         return self.hugging_face.decode(
             ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )

@@ -70,10 +70,15 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class KeyMap:
-    """`--map-keys`: the user's column for each of our keys, and their spelling of messages."""
+    """`--map-keys`: the user's column for each of our keys, and their spelling of messages.
+
+    Attributes:
+        ignored: Keys that count only if they are mapped.
+    """
 
     columns: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    ignored: Sequence[str] = ()
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Self:
@@ -96,7 +101,8 @@ class KeyMap:
         return KEYS.union(self.columns.values())
 
     def renamed(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        others = {key: value for key, value in record.items() if key not in {*self.columns, *self.columns.values()}}
+        taken = {*self.columns, *self.columns.values(), *self.ignored}
+        others = {key: value for key, value in record.items() if key not in taken}
         return others | {key: record[column] for key, column in self.columns.items() if column in record}
 
     def format_of(self, fields: Mapping[str, Any]) -> tuple[str, ...] | None:

@@ -46,6 +46,8 @@ def implied(architecture: Settings) -> dict[str, Any]:
         a |= {"group_query_attention": True, "num_query_groups": a["num_attention_heads"]}
     if a["add_bias_linear"]:
         a |= {"add_qkv_bias": True, "attention_output_bias": True}
+    if a["num_experts"] and a["multi_latent_attention"]:
+        a["moe_router_topk_scaling_factor"] = a["moe_router_topk_scaling_factor"] or 1.0
     if a["num_experts"]:
         a["moe_layer_freq"] = layer_pattern(expert_layers(a), for_all=1)
     if a["window_size"]:
@@ -59,7 +61,17 @@ def describe(a: Settings, defaults: Settings, own: dict[str, Any] | None) -> tup
     Args:
         defaults: The value of each argument when its flag is left out.
     """
-    candidates = [_updated(own, a)] if own else _from_scratch(a)
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would warn of each candidate's default token ids.
+    try:
+        return _first_that_matches([_updated(own, a)] if own else _from_scratch(a), a, defaults)
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _first_that_matches(
+    candidates: list[tuple[Family, dict[str, Any]]], a: Settings, defaults: Settings
+) -> tuple[Family, dict[str, Any]]:
     faults = []
     for family, config in candidates:
         if not (names := _unmatched(family, config, a, defaults)):

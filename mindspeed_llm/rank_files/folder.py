@@ -4,13 +4,14 @@ import collections
 import functools
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.models.parameters import EMBEDDING
+from mindspeed_llm.models.parameters import EMBEDDING, Settings
 from mindspeed_llm.rank_files.keys import Nf4Tensor, Stored, tensors_of
 from mindspeed_llm.rank_files.pickles import read_lazily
 
@@ -18,6 +19,8 @@ FILE = "model_optim_rng.pt"
 # Where our converter keeps the model's config and tokenizer.
 DESCRIPTION = "huggingface"
 
+_SETTINGS = {"norm_epsilon": "layernorm_epsilon"}
+_SETTINGS |= {name: name for name in ("rotary_base", "num_attention_heads", "moe_router_topk")}
 _RANK = re.compile(r"mp_rank_(\d{2,})(?:_(\d{3,}))?(?:_(\d{3,}))?")
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 
@@ -76,6 +79,14 @@ class RankFolder:
         return next(
             (each.dtype for chunk in self._first for each in chunk.values() if isinstance(each, Nf4Tensor)), None
         )
+
+    def warnings(self, architecture: Settings) -> Iterator[str]:
+        """Of settings that leave the shapes as they are, so that nothing else would notice."""
+        for theirs, ours in _SETTINGS.items():
+            stored, wanted = self.args.get(theirs), architecture.get(ours)
+            is_used = ours != "moe_router_topk" or architecture.get("num_experts")
+            if is_used and isinstance(stored, int | float) and wanted and stored != wanted:
+                yield f"warning: {self.label} has --{theirs.replace('_', '-')} {stored:g}, and here it is {wanted:g}."
 
     def vocabulary_rows(self) -> int:
         shards = {

@@ -79,8 +79,8 @@ class Sizer:
             return working + layout.stages * activations.cached_by(sum(map(len, chunks)))
         # Allocators keep a layer's freed blocks, which are too small for the vocabulary's.
         at_the_ends = [activations.at_the_head(vocabulary_rows, trains=trains)] if stage == layout.stages - 1 else [0.0]
-        if stage == 0 and trains and self._adapter is None:  # The embedding's gradient is dense, and summed in fp32.
-            at_the_ends.append(vocabulary_rows / layout.tensor * self._a["hidden_size"] * (4 + 2 * (self._item == 2)))
+        if stage == 0 and trains and self._adapter is None:  # Autograd makes a dense gradient for the embedding.
+            at_the_ends.append(vocabulary_rows / layout.tensor * self._a["hidden_size"] * self._item)
         working += max(at_the_ends)
         if "weights" in layout.shards:  # FSDP gathers all that is outside the layers, and two of those.
             layer = sum(each.size for each in holdings) / max(1, sum(map(len, chunks)))

@@ -46,7 +46,7 @@ def open_stored(path: Path, architecture: Settings) -> StoredWeights | RankWeigh
 
 def open_base(reference: dict[str, str], moved_to: str | None, architecture: Settings) -> Source:
     location = moved_to or reference["location"]
-    cure = "Say where the base is now with --base"
+    cure = "Say where the base is now with --base, or in converting with --load-dir"
     source: Source
     try:
         if reference["kind"] == HfWeights.kind:

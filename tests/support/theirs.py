@@ -93,6 +93,13 @@ MODELS = {
         "--moe-router-load-balancing-type group_limited_greedy "
         "--rope-scaling-mscale 0.707 --rope-scaling-mscale-all-dim 0.707",
     ),
+    "deepseek_v2-lite": (
+        "deepseek_v2",
+        {"topk_method": "greedy", "routed_scaling_factor": 1.0},
+        f"{_DEEPSEEK} --moe-ffn-hidden-size 24 --moe-router-topk 4 --seq-aux --n-group 8 --topk-group 1 "
+        "--moe-router-load-balancing-type pai_megatron_aux_loss --rope-scaling-beta-fast 32 "
+        "--rope-scaling-mscale 0.707 --rope-scaling-mscale-all-dim 0.707",
+    ),
     "deepseek_v3": (
         "deepseek_v3",
         {"num_experts_per_tok": 4},  # Their flags score a group by 4 / 2 experts, and the model always by 2.

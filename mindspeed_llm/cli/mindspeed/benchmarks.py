@@ -16,10 +16,10 @@ from mindspeed_llm.errors import UserError
 
 _LETTERS = ["A", "B", "C", "D"]
 _SHOTS = 5
-_CHINESE_ANSWER = "\u7b54\u6848\uff1a"
+_CUES = {"en": "Answer:", "zh": "\u7b54\u6848\uff1a"}
 _LAST_NUMBER = {"function": "regex", "regex_pattern": r"(-?\d[\d,]*(?:\.\d+)?)", "group_select": -1}
-_CUES = {"mmlu": "Answer:", "mmlu_ppl": "Answer:", "cmmlu": _CHINESE_ANSWER, "ceval": _CHINESE_ANSWER}
-_NAMES = (*_CUES, "boolq", "gsm8k")
+_LANGUAGES = {"mmlu": "en", "mmlu_ppl": "en", "cmmlu": "zh", "ceval": "zh"}
+_NAMES = (*_LANGUAGES, "boolq", "gsm8k")
 
 type Question = dict[str, Any]
 
@@ -34,6 +34,7 @@ class LocalBenchmarks:
     folders: Mapping[str, Path]
     max_new_tokens: int | None
     shots: int | None
+    language: str | None
 
     @classmethod
     def of(cls, arguments: Arguments) -> "LocalBenchmarks | None":
@@ -56,7 +57,12 @@ class LocalBenchmarks:
         if len(folders) != len(args.task):
             raise UserError("--task-data-path needs a folder for each --task, in the same order. Give as many.")
         places = {name: Path(folder).expanduser() for name, folder in zip(args.task, folders, strict=True)}
-        return cls(places, arguments.take("--max-new-tokens"), arguments.forget("num_fewshot"))
+        return cls(
+            places,
+            arguments.take("--max-new-tokens"),
+            arguments.forget("num_fewshot"),
+            arguments.take("--eval-language"),
+        )
 
     def tasks(self) -> list[dict[str, Any]]:
         """One for each file."""
@@ -67,12 +73,16 @@ class LocalBenchmarks:
         return tasks
 
     def _tasks_of(self, name: str, folder: Path) -> Iterator[dict[str, Any]]:
-        suffix = ".csv" if name in _CUES else ".jsonl"
+        suffix = ".csv" if name in _LANGUAGES else ".jsonl"
         if not (paths := [folder] if folder.is_file() else sorted(folder.glob(f"*{suffix}"))):
             raise UserError(f"--task-data-path {folder} has no {suffix} file of {name}. Give the folder that has.")
         for path in paths:
             subject = re.sub(r"_(test|val|dev)$", "", path.stem)
-            read = functools.partial(_choices, cue=_CUES[name]) if name in _CUES else functools.partial(_records, name)
+            read = (
+                functools.partial(_choices, cue=_CUES[self.language or _LANGUAGES[name]])
+                if name in _LANGUAGES
+                else functools.partial(_records, name)
+            )
             splits = {"test": list(read(path))}
             if not splits["test"]:
                 raise UserError(f"--task-data-path: {path} has no questions. Remove it.")
@@ -95,7 +105,7 @@ class LocalBenchmarks:
 
     def _scoring(self, name: str) -> dict[str, Any]:
         if name != "gsm8k":
-            choices = _LETTERS if name in _CUES else ["no", "yes"]
+            choices = _LETTERS if name in _LANGUAGES else ["no", "yes"]
             return {"output_type": "multiple_choice", "doc_to_choice": choices, "metric_list": [{"metric": "acc"}]}
         return {
             "output_type": "generate_until",

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -31,14 +30,15 @@ def run(options: Namespace) -> None:
     if options.load_model_type == "hf":
         if options.save_model_type == "hf" or options.lora_load:
             raise UserError("a Hugging Face model converts only to mg, with no adapters. Use --load-model-type mg.")
-        _write_checkpoint(options, HfModel(options.load_dir))
+        with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
+            _write_checkpoint(options, HfModel(options.load_dir), folder)
     elif options.save_model_type == "hf":
         _write_model(options, options.save_dir)
     else:
-        (parent := Path(options.save_dir).expanduser().resolve().parent).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as between:
-            _write_model(options, between)
-            _write_checkpoint(options, HfModel(between))
+        with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
+            _write_model(options, str(between := folder / "between"))
+            _write_checkpoint(options, HfModel(str(between)), folder)
+            shutil.rmtree(between)
     console.say(f"wrote {options.save_dir}")
 
 
@@ -82,15 +82,13 @@ def _write_model(options: Namespace, folder: str) -> None:
     export.write(exporter, "--save-dir", folder, dtype=options.params_dtype, adapter=options.save_lora_to_hf, base=base)
 
 
-def _write_checkpoint(options: Namespace, hf_model: HfModel) -> None:
+def _write_checkpoint(options: Namespace, hf_model: HfModel, folder: Path) -> None:
     _check_model(options, hf_model)
-    writer = Writer(HfWeights(hf_model), _form(options, hf_model))
-    with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
-        writer.write(folder / name_of(1))
-        (description := folder / name_of(1) / DESCRIPTION).mkdir()
-        for path in (*(hf_model.folder / name for name in hf_model.config_files()), *tokenizer_files(hf_model.folder)):
-            shutil.copyfile(path, description / path.name)
-        (folder / TRACKER).write_text("1")
+    Writer(HfWeights(hf_model), _form(options, hf_model)).write(folder / name_of(1))
+    (description := folder / name_of(1) / DESCRIPTION).mkdir()
+    for path in (*(hf_model.folder / name for name in hf_model.config_files()), *tokenizer_files(hf_model.folder)):
+        shutil.copyfile(path, description / path.name)
+    (folder / TRACKER).write_text("1")
 
 
 def _form(options: Namespace, hf_model: HfModel) -> Form:

@@ -1,6 +1,7 @@
 """`--enable-mg2hf-convert`: exporting checkpoints as they are saved."""
 
 import contextlib
+from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,15 +14,21 @@ from mindspeed_llm.cli import export
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.model_flags import architecture_of
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.export import Exporter
+from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.training.checkpoints import Checkpoint
+
+_PREFIX = "mg2hf_iteration"
 
 
 class ExportAtSave(Callback):
     """In a thread of the last rank, since the others would not wait that long in a collective."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        self._args, self._defaults = arguments.args, architecture_of(Arguments([]))
+    def __init__(self, args: Namespace, first_iteration: int) -> None:
+        self._args, self._described = args, HfModel(args.export_config) if args.export_config else None
+        for path in Path(args.export_to).glob(f"{_PREFIX}*"):
+            if (number := path.name.removeprefix(_PREFIX)).isdecimal() and int(number) > first_iteration:
+                raise UserError(f"{path} is there already. Move it away, or give another --hf-save-dir.")
+        self._defaults = architecture_of(Arguments([]))  # Parsing is not for a thread.
         self._pool, self._pending = ThreadPoolExecutor(1), list[Future[None]]()
 
     @contextlib.contextmanager
@@ -38,10 +45,13 @@ class ExportAtSave(Callback):
 
     def _export(self, iteration: int) -> None:
         """A failure must not cost the run, which can be exported later."""
-        output = Path(self._args.export_to) / f"mg2hf_iteration{iteration}"
+        output = Path(self._args.export_to) / f"{_PREFIX}{iteration}"
         try:
             if checkpoint := Checkpoint.find("--save", self._args.save, iteration):
-                export.write(Exporter(checkpoint, self._defaults), "--hf-save-dir", str(output))
+                exporter = export.exporter_of(
+                    checkpoint, self._described, None, export.Hints(), "--hf-cfg-dir", self._defaults
+                )
+                export.write(exporter, "--hf-save-dir", str(output))
                 console.say(f"exported iteration {iteration} to {output}")
         except UserError as error:
             console.say(f"warning: iteration {iteration} was not exported: {error}")

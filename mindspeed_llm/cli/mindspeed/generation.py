@@ -20,6 +20,7 @@ def decodings(arguments: Arguments) -> dict[str, Decoding]:
     if arguments.take("--hf-chat-template") or "--prompt-type" in arguments.theirs or "chat" in tasks:
         args.chat = True
     arguments.default({"max_new_tokens": arguments.take("--max-length")})
+    args.history_turns = arguments.take("--history-turns")
     args.stop = [*(args.stop or ()), *(arguments.take("--add-eos-token") or ())]
     is_interactive = tasks == ["chat"] or (arguments.given("chat") and not tasks)
     if arguments.is_theirs and not (args.prompt or args.prompt_file or is_interactive):

@@ -30,6 +30,14 @@ _ROPE = (_LENGTH, *_LLAMA3, *_YARN, *_MAGNITUDES)
 _FOR_EXPERTS = ("--first-k-dense-replace", "--n-shared-experts", "--norm-topk-prob", "--seq-aux")
 _SCALES = ("--query-pre-attn-scalar", "--sliding-window", "--interleave-sliding-window")
 _BALANCING = "moe_router_load_balancing_type"
+# With the balance loss that each has.
+_THEIR_ROUTERS = {
+    "softmax_topk": "none",
+    "pai_megatron_aux_loss": "aux_loss",
+    "group_limited_greedy": "aux_loss",
+    "noaux_tc": "none",
+}
+_PLAIN_ROUTERS = ("softmax_topk", "pai_megatron_aux_loss")
 NAMES = (
     *(*_SWITCHES, *_RENAMED, *_ROPE, *_FOR_EXPERTS, *_SCALES, "--rope-scaling-type", "--input-embeds-norm"),
     *("--noop-layers", "--model-type-hf", "--recompute-mla-up-proj"),
@@ -59,8 +67,9 @@ def translate_model(arguments: Arguments, hf_model: HfModel | None, stored: Sett
     _rope(arguments, settings(), known)
     if settings()["num_experts"]:
         _experts(arguments, settings())
+        _drop_what_the_router_ignores(arguments)
         _routing(arguments, settings())
-    elif getattr(args, _BALANCING) in ("softmax_topk", "group_limited_greedy", "noaux_tc"):
+    elif getattr(args, _BALANCING) in tuple(_THEIR_ROUTERS):
         arguments.forget(_BALANCING)
     if arguments.theirs.get("--n-shared-experts"):
         raise UserError("--n-shared-experts would be ignored without --num-experts. Add that, or leave it out.")
@@ -205,16 +214,26 @@ def _experts(arguments: Arguments, a: Settings) -> None:
         arguments.imply(f"--n-shared-experts {count}", moe_shared_expert_intermediate_size=units or None)
     if args.moe_router_num_groups and args.moe_router_num_groups == args.moe_router_group_topk:  # All are kept.
         args.moe_router_num_groups = args.moe_router_group_topk = None
-    if args.moe_router_enable_expert_bias and not arguments.given("moe_router_bias_update_rate"):
+    asks_for_updates = args.moe_router_enable_expert_bias and arguments.has_their_defaults
+    if asks_for_updates and not arguments.given("moe_router_bias_update_rate"):
         # A config alone freezes the bias. The flag asks for Megatron's updates.
         arguments.imply("--moe-router-enable-expert-bias", moe_router_bias_update_rate=args.moe_router_bias_update_rate)
+
+
+def _drop_what_the_router_ignores(arguments: Arguments) -> None:
+    if (kind := getattr(arguments.args, _BALANCING)) not in _PLAIN_ROUTERS:
+        return
+    names = ("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_scaling_factor")
+    ignored = [arguments.flag(name) for name in names if arguments.forget(name)]
+    if ignored := ignored + ["--seq-aux"] * bool(arguments.take("--seq-aux")):
+        arguments.tell(f"note: as in MindSpeed-LLM, {kind} routing has no use for {' '.join(ignored)}.")
 
 
 def _routing(arguments: Arguments, a: Settings) -> None:
     args, chosen = arguments.args, a["moe_router_topk"]
     kind, normalizes = getattr(args, _BALANCING), bool(arguments.take("--norm-topk-prob"))
     flag = "--norm-topk-prob" if normalizes else f"{arguments.spelt(_BALANCING)} without --norm-topk-prob"
-    is_softmax_first = kind in ("softmax_topk", "group_limited_greedy")
+    is_softmax_first = kind in (*_PLAIN_ROUTERS, "group_limited_greedy")
     if is_softmax_first or (normalizes and a["moe_router_score_function"] == "softmax"):
         routing = softmax_routing(normalizes=normalizes, chosen=chosen)
         arguments.imply(flag, moe_router_score_function=routing.pop("moe_router_score_function"))
@@ -225,8 +244,8 @@ def _routing(arguments: Arguments, a: Settings) -> None:
         arguments.imply(flag, router_normalizes=True if chosen == 1 else None)
     if kind == "group_limited_greedy" and (kept := a["moe_router_group_topk"]):
         arguments.imply(arguments.spelt(_BALANCING), router_group_scorers=None if chosen // kept == 1 else 1)
-    if kind in ("softmax_topk", "noaux_tc", "group_limited_greedy"):
-        setattr(args, _BALANCING, "aux_loss" if kind == "group_limited_greedy" else "none")
+    if kind in tuple(_THEIR_ROUTERS):
+        setattr(args, _BALANCING, _THEIR_ROUTERS[kind])
     if arguments.take("--seq-aux"):
         arguments.imply("--seq-aux", moe_router_load_balancing_type="seq_aux_loss", replacing=True)
     if getattr(args, _BALANCING) == "none" and args.moe_aux_loss_coeff:

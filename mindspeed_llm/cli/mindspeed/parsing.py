@@ -5,12 +5,13 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mindspeed_llm.cli.mindspeed.table import FLAGS, VALUES, Treatment
+from mindspeed_llm.cli.mindspeed.table import FLAGS, OLDER_NAMES, VALUES, Treatment
 from mindspeed_llm.errors import UserError
 
 _PREFIX = "mindspeed "
 # Megatron's own meaning of these holds, unless the command is plainly MindSpeed-LLM's.
 _SHARED_NAMES = ("--fp8-format", "--fp8-recipe")
+_OFF_AT_ZERO = ("--mtp-num-layers", "--pref-ftx", "--moe-device-level-aux-loss-coeff", "--moe-comm-aux-loss-coeff")
 
 
 def _above_zero(text: str) -> float:
@@ -55,6 +56,10 @@ def add_their_flags(parser: argparse.ArgumentParser, only: Collection[str] | Non
         own["--rotary-base"].type = _rotary_base
 
 
+def with_current_names(words: Sequence[str]) -> list[str]:
+    return [OLDER_NAMES.get(name, name) + sign + value for name, sign, value in (word.partition("=") for word in words)]
+
+
 def take_their_values(args: argparse.Namespace) -> dict[str, Any]:
     names = [name for name in vars(args) if name.startswith(_PREFIX)]
     return {name.removeprefix(_PREFIX): vars(args).pop(name) for name in names}
@@ -68,7 +73,7 @@ def refuse_by_name(words: Sequence[str], *, is_theirs: bool = False) -> None:
         flag = FLAGS.get(name)
         if cure := VALUES.get(name, {}).get(value):
             raise UserError(f"{name} {value} is not supported. {cure}.")
-        is_off = name in ("--mtp-num-layers", "--pref-ftx") and value in ("0", "0.0")
+        is_off = name in _OFF_AT_ZERO and value in ("0", "0.0")
         if flag and flag.treatment is Treatment.REFUSED and not is_off and (is_theirs or name not in _SHARED_NAMES):
             raise UserError(f"{name} {flag.remark}. Leave it out.")
 

@@ -13,6 +13,7 @@ from mindspeed_llm.patches.arguments import has_transformer_engine
 from mindspeed_llm.training.checkpoints import TRACKER
 
 _THEIR_RANK, _THEIR_ALPHA = 16, 32.0
+_ONLY_IF_MAPPED = ("system", "system_prompt", "history", "tools", "context", "label")
 _DATA_OF = {"pretrain": "text", "sft": "samples", "dpo": "preference pairs"}
 
 
@@ -28,7 +29,8 @@ def translate(arguments: Arguments, command: str) -> str:
         raise UserError(f"--moe-router-load-balancing-type {min(odd)} does not combine with another. Give it alone.")
     values = [(name, getattr(args, name[2:].replace("-", "_"))) for name in VALUES]
     has_their_value = any(isinstance(value, str) and value in VALUES[name] for name, value in values)
-    arguments.is_theirs = arguments.is_theirs or has_their_spec or has_their_value
+    if has_their_spec or has_their_value:
+        arguments.is_theirs = arguments.has_their_defaults = True
     parsing.refuse_by_name(arguments.words, is_theirs=arguments.is_theirs)
     _idle(arguments)
     tokenizer(arguments)
@@ -107,8 +109,9 @@ def _weights(arguments: Arguments) -> None:
             arguments.tell("note: checkpoints are in torch_dist format, not torch, so any layout can resume them.")
     if args.lora_target_modules:
         arguments.default({"lora_r": _THEIR_RANK})
-    if args.lora_r or args.qlora:
-        arguments.default({"lora_alpha": _THEIR_ALPHA})
+    if arguments.has_their_defaults and (args.lora_r or args.qlora) and not (args.lora_alpha or args.lora_load):
+        arguments.tell(f"note: new adapters get MindSpeed-LLM's --lora-alpha {_THEIR_ALPHA:g}.")
+        args.lora_alpha = _THEIR_ALPHA
 
 
 def _kernels(arguments: Arguments) -> None:
@@ -159,6 +162,8 @@ def stage_of_handler(arguments: Arguments) -> str | None:
         raise UserError(f"--handler-name {handler} is not supported. Use one of {', '.join(HANDLERS)}.")
     if (appends := arguments.take("--append-eod")) or handler:
         arguments.args.append_eod = bool(appends)
+    if handler and handler.startswith(("Alpaca", "Sharegpt")):
+        arguments.args.ignored_keys = list(_ONLY_IF_MAPPED)
     arguments.take("--enable-thinking")  # Without a --prompt-type, MindSpeed-LLM has no use for it either.
     return HANDLERS.get(handler)
 
@@ -195,6 +200,11 @@ def _samples(arguments: Arguments) -> None:
         return
     if args.reset_position_ids:  # Each sample's positions start at 0 as it is.
         args.reset_attention_mask = True
+    if args.stage == "dpo" and args.moe_aux_loss_coeff and not args.calculate_per_token_loss:
+        arguments.tell(
+            "note: for the experts' balance loss, micro-batches weigh alike, as with --loss-per-micro-batch."
+        )
+        args.loss_per_micro_batch = True
     if not (args.loss_per_micro_batch or args.calculate_per_token_loss or args.stage == "dpo"):
         arguments.tell("note: every token weighs the same. --loss-per-micro-batch gives MindSpeed-LLM's curves.")
 
@@ -208,4 +218,5 @@ def _exports(arguments: Arguments) -> None:
     if args.keep_last or args.save_retain_interval:
         raise UserError("--enable-mg2hf-convert reads checkpoints that --keep-last would delete. Leave one out.")
     args.export_to = arguments.take("--hf-save-dir") or args.save
+    args.export_config = arguments.take("--hf-cfg-dir")
     args.exports_last_only = bool(arguments.take("--only-convert-last-checkpoint"))

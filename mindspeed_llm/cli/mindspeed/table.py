@@ -53,7 +53,7 @@ _KEPT = {
     "`inference.py`": "temperature top-k top-p",
     "`preprocess_data.py`": "input output-prefix",
     "`convert_ckpt_v2.py`": """
-        load-model-type save-model-type load-dir save-dir hf-cfg-dir target-tensor-parallel-size
+        load-model-type save-model-type load-dir save-dir target-tensor-parallel-size
         target-pipeline-parallel-size target-expert-parallel-size params-dtype qlora-nf4 save-lora-to-hf""",
 }
 
@@ -67,6 +67,7 @@ _TRANSLATED = {
     "model-type-hf=text": "checked against `config.json`",
     "enable-mg2hf-convert": "each checkpoint is also exported to `mg2hf_iteration<N>`, while training goes on",
     "hf-save-dir=text": "where those go, in place of `--save`",
+    "hf-cfg-dir=text": "the config that they get",
     "only-convert-last-checkpoint": "only the last is exported",
     "noop-layers=text": "they are taken off `--num-layers`, and their stages are shorter",
     "gelu-tanh": "a gated feed-forward block with the tanh form of GELU",
@@ -92,8 +93,8 @@ _TRANSLATED = {
     "norm-topk-prob": "the chosen experts' weights sum to 1",
     "seq-aux": "`--moe-router-load-balancing-type seq_aux_loss`",
     "moe-router-load-balancing-type": (
-        "`softmax_topk` is `none`, with the softmax first; `group_limited_greedy` is DeepSeek-V2's routing; "
-        "`noaux_tc` is `none`"
+        "`softmax_topk` is `none` and `pai_megatron_aux_loss` is `aux_loss`, each with the softmax first and without "
+        "groups or a factor; `group_limited_greedy` is DeepSeek-V2's routing; `noaux_tc` is `none`"
     ),
     "moe-token-dispatcher-type": "`alltoall_seq` is `alltoall`",
     "router-gating-in-fp32 topk-softmax-in-fp32": "`--moe-router-dtype fp32`",
@@ -115,8 +116,10 @@ _TRANSLATED = {
     "max-new-tokens=int max-length=int": "the longest answer",
     "hf-chat-template": "`--chat`, or `--apply-chat-template`",
     "no-chat-template": "plain text, which is the default",
+    "history-turns=int": "the exchanges that a chat remembers",
     "add-eos-token=texts": "`--stop`",
     "task-data-path=texts": "local files of `mmlu`, `mmlu_ppl`, `cmmlu`, `ceval`, `boolq` or `gsm8k`",
+    "eval-language=en|zh": "the language of the word that asks for the answer",
     "evaluation-batch-size=int": "`--micro-batch-size`",
     "max-eval-samples=int": "`--limit`",
 }
@@ -176,6 +179,7 @@ _REFUSED = {
         load-dir-cloud load-dir-edge save-dir-cloud save-dir-edge merge-stages middle-ranks middle-stages split-rank""",
     "is for MindSpeed's fp8 kernels, which we lack": "fp8-format fp8-recipe",
     "changes DPO in a way that is not supported": "pref-ftx ref-model",
+    "weighs a balance loss that is not supported": "moe-device-level-aux-loss-coeff moe-comm-aux-loss-coeff",
     "would train more than the adapters, which is not supported": "lora-modules-to-save",
 }
 
@@ -202,14 +206,24 @@ def _flags() -> dict[str, Flag]:
 
 
 FLAGS = _flags()
+# What older scripts call some of them.
+OLDER_NAMES = {
+    "--multi-head-latent-attention": "--multi-latent-attention",
+    "--qk-nope-head-dim": "--qk-head-dim",
+    "--qk-rope-head-dim": "--qk-pos-emb-head-dim",
+    "--n-group": "--moe-router-num-groups",
+    "--topk-group": "--moe-router-group-topk",
+    "--routed-scaling-factor": "--moe-router-topk-scaling-factor",
+    "--rope-scaling-beta-fast": "--beta-fast",
+    "--rope-scaling-beta-slow": "--beta-slow",
+}
 
 # The values that Megatron's flags lack. Each is translated, or refused for the reason given.
 VALUES: dict[str, dict[str, str | None]] = {
     "--tokenizer-type": {"PretrainedFromHF": None, "MagistralTokenizer": "Use PretrainedFromHF"},
     "--moe-token-dispatcher-type": {"alltoall_seq": None},
     "--moe-router-load-balancing-type": {
-        **dict.fromkeys(("softmax_topk", "group_limited_greedy", "noaux_tc")),
-        "pai_megatron_aux_loss": "Use aux_loss with --moe-router-pre-softmax, which chooses the same experts",
+        **dict.fromkeys(("softmax_topk", "pai_megatron_aux_loss", "group_limited_greedy", "noaux_tc")),
         "sparsemixer_topk": "It is Phi-3.5's; choose another model",
     },
     "--position-embedding-type": {
