@@ -2,7 +2,8 @@
 
 Aligning a tensor leaves crumbs on both sides of it. glibc's caches of small blocks hold on to them, so the freed
 tensor can never merge with its neighbours, nor hold another of its own size. That wastes over half as much again as
-the activations take. The per-thread cache can be switched off only when a process starts.
+the activations take. The per-thread cache can be switched off only when a process starts. So can huge pages be asked
+for, which spare large tensors most of their page faults.
 """
 
 import os
@@ -19,7 +20,7 @@ def lean_environment() -> dict[str, str]:
     tunables = os.environ.get(_VARIABLE, "")
     if _SETTING in tunables or platform.libc_ver()[0] != "glibc" or device.has_driver():
         return dict(os.environ)
-    return os.environ | {_VARIABLE: f"{tunables}:{_SETTING}=0:glibc.malloc.mxfast=0".lstrip(":")}
+    return os.environ | {_VARIABLE: f"{tunables}:{_SETTING}=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1".lstrip(":")}
 
 
 def restart_without_thread_cache() -> None:

@@ -73,6 +73,9 @@ def finish(arguments: Arguments, start: resume.Start) -> dict[str, Any]:
             f"--lr-warmup-iters {args.lr_warmup_iters} is not less than the schedule's "
             f"{args.lr_decay_iters or args.train_iters} steps. Lower it, or use --lr-warmup-fraction."
         )
+    if not args.skip_train and args.clip_grad and args.optimizer in ("adam", "sgd"):
+        # Clipping measures the gradient anyway, and `FiniteSteps` checks that. These wait for each micro-batch.
+        args.check_for_nan_in_loss_and_grad = False
     resume.fit_schedule_to_length(arguments, start)
     training = resume.training_of(arguments)
     if args.use_megatron_fsdp:  # Megatron's checks insist. `PlainCheckpoints` changes it back once they are over.

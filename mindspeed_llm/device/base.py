@@ -229,8 +229,13 @@ class Device(ABC):
 
     def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """The norm of all of the tensors as one vector, in fp32."""
-        norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
-        return torch.linalg.vector_norm(torch.stack(norms))
+        widening = {} if all(tensor.dtype == torch.float32 for tensor in tensors) else {"dtype": torch.float32}
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors), 2, **widening)))
+
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """The two may differ in type."""
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def equally_wide(*tensors: Tensor) -> list[Tensor]:

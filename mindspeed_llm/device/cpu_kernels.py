@@ -1,5 +1,6 @@
 """Operations that torch does wastefully or inaccurately on a CPU."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _NORM_ROW = 1024
+_SMALL, _SMALL_AT_A_TIME = 2**15, 64  # Copying these costs less than a call for each.
 
 
 class RMSNorm(torch.autograd.Function):
@@ -63,7 +65,9 @@ def _widened(tensor: Tensor) -> Tensor:
 def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
     """Sum short rows in fp32 and the rows in fp64. One long fp32 sum is 0.15% low at 28 million elements."""
     total = torch.zeros((), dtype=torch.float64)
-    for tensor in tensors:
+    small = [tensor.reshape(-1) for tensor in tensors if tensor.numel() <= _SMALL]
+    joined = (torch.cat(group) for group in itertools.batched(small, _SMALL_AT_A_TIME))
+    for tensor in itertools.chain(joined, (tensor for tensor in tensors if tensor.numel() > _SMALL)):
         flat = tensor.reshape(-1)
         whole = flat.numel() - flat.numel() % _NORM_ROW
         rows = torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_ROW), dim=1, dtype=torch.float32)

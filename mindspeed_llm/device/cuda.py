@@ -72,6 +72,10 @@ class Cuda(Device):
         else:
             super().add_matmul(total, a, b)
 
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        if targets:
+            torch._foreach_copy_(list(targets), list(sources))
+
     def scaled_matmul(self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
         if self._within_limits("torch._scaled_mm", None if _has_fp8_products() else "a GPU below capability 8.9"):
             return self._aligned_scaled_matmul(a, a_scale, b, b_scale, dtype)

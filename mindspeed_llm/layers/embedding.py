@@ -25,7 +25,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
         (ids,), weight = ctx.saved_tensors, ctx.weight
         rows, row_of_token = ids.long().unique(return_inverse=True)
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))

@@ -1,5 +1,7 @@
 """Adding a weight's gradient straight to the buffer that Megatron's data parallelism keeps for it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -12,11 +14,19 @@ def main_grad_of(weight: Tensor) -> Tensor | None:
     return getattr(weight, "main_grad", None) if managed else None
 
 
-def placeholder_grad(weight: Tensor, *, sole_user: bool = False) -> Tensor:
-    """What to hand autograd for a gradient that is in the buffer already. DDP's hook must receive something.
+def do_without_placeholders(weights: Iterable[Tensor]) -> None:
+    """For weights whose gradients are not reduced during backward, so that no hook waits for them."""
+    for weight in weights:
+        weight.needs_placeholder = False  # type: ignore[attr-defined]
 
-    Zeros are always right. If nothing else uses the weight, the hook is told to skip the addition instead.
+
+def placeholder_grad(weight: Tensor, *, sole_user: bool = False) -> Tensor | None:
+    """What to hand autograd for a gradient that is in the buffer already. An overlapping DDP must receive something.
+
+    Zeros are always right. If nothing else uses the weight, its hook is told to skip the addition instead.
     """
+    if not getattr(weight, "needs_placeholder", True):
+        return None
     if sole_user and not getattr(weight, "zero_out_wgrad", False):
         weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
         return torch.empty_like(weight)

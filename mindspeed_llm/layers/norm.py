@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.layers.main_grad import main_grad_of
 
 
 def sum_gradients_over_tensor_ranks(module: torch.nn.Module, sequence_parallel: bool) -> None:
@@ -26,6 +27,13 @@ class RMSNorm(torch.nn.Module):
         sum_gradients_over_tensor_ranks(self, config.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
+        output: Any = self._normalized(x)
+        # FSDP may have freed the weight by then.
+        if output.requires_grad and (main_grad_of(self.weight) is not None or not self.weight.requires_grad):
+            output.made_from = x.detach(), self._normalized  # The norm keeps its input, so our linears need no more.
+        return output
+
+    def _normalized(self, x: Tensor) -> Tensor:
         # In 16 bits, adding the 1 would round away most of a small weight.
         gain = self.weight.float() + 1 if self.is_zero_centered else self.weight
         return device.current().rms_norm(x, gain, self.eps)

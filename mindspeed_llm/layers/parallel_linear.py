@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import layers as megatron_layers
+from megatron.core.utils import get_pg_size
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -41,6 +42,11 @@ def parallel_linear(
 
 
 class FastColumnParallelLinear(megatron_layers.ColumnParallelLinear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if get_pg_size(self.tp_group) == 1:  # Megatron's step that does nothing would lose the input's `made_from`.
+            self.disable_grad_reduce = True
+
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         return parallel_linear(input, weight, **options)
 

@@ -45,6 +45,25 @@ def _l2_norm(chunk_size: Any, noop_flag: Any, tensor_lists: list[list[Tensor]], 
     return norm.reshape(1).to(kernels.torch_device()), None
 
 
+def _scale(chunk_size: Any, noop_flag: Any, tensor_lists: list[list[Tensor]], scale: float) -> None:
+    sources, targets = tensor_lists
+    if targets is not sources:
+        device.current().copy_all(targets, sources if scale == 1 else torch._foreach_mul(sources, scale))
+    elif targets:
+        torch._foreach_mul_(targets, scale)
+
+
+def _copying_at_once(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def copy(this: list[Tensor], that: list[Tensor], overflow_buf: Tensor | None = None) -> None:
+        if overflow_buf is None:
+            device.current().copy_all(that, this)
+        else:
+            original(this, that, overflow_buf)
+
+    return copy
+
+
 _CLASS = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
 PATCHES = (
@@ -75,5 +94,23 @@ PATCHES = (
         why="On a CPU the norm of a large gradient is too low, so clipping depends on the layout. Silent. "
         "On an accelerator the host waits once per tensor.",
         until="Torch sums long vectors accurately, and Megatron keeps the norms on the device.",
+    ),
+    Patch(
+        name="optimizer-clipping",
+        target="megatron.core.utils:local_multi_tensor_scale",
+        action="replace",
+        using=_scale,
+        signature="chunk_size, noop_flag, tensor_lists, scale",
+        why="Clipping makes a scaled copy of each gradient and copies it back, with two kernels for each.",
+        until="Megatron uses torch's foreach operators.",
+    ),
+    Patch(
+        name="optimizer-master-copy",
+        target="megatron.core.optimizer.optimizer:_multi_tensor_copy_this_to_that",
+        action="wrap",
+        using=_copying_at_once,
+        signature="this, that, overflow_buf",
+        why="In bf16 each weight is rounded from its master by a kernel of its own, and adapters have hundreds.",
+        until="Megatron uses torch's foreach operators.",
     ),
 )

@@ -1,6 +1,6 @@
 """The low-rank factors of one linear: an A and a B for each Hugging Face projection in it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,11 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mindspeed_llm.peft.settings import AdapterSettings
+
+
+def joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`torch.cat`, which would copy even one."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
 
 
 class Factors(NamedTuple):
@@ -50,7 +55,8 @@ class Adapter(torch.nn.Module):
         self.enabled = True
         self._settings, self._projections, self._outputs = settings, list(rows), shape[0]
         self._with_a = self._projections[:1] if shares_a else self._projections
-        self._rows = torch.cat(list(rows.values())).to(device)
+        self._rows = (order := torch.cat(list(rows.values()))).to(device)
+        self._has_all_rows_in_order = order.tolist() == list(range(self._outputs))
         # Under sequence parallelism the whole block draws from each rank's own stream already.
         self._has_own_mask = axis == 1 and not sequence_parallel
         for projection, indices in rows.items():
@@ -70,13 +76,12 @@ class Adapter(torch.nn.Module):
             return None
         down = [getattr(self, f"{name}_A") for name in self._with_a]
         up = [getattr(self, f"{name}_B") for name in self._projections]
-        joined = up[0]
-        if len(up) > 1 or len(joined) < self._outputs:
-            blocks = torch.cat(up) if len(down) == 1 else torch.block_diag(*up)
-            joined = blocks.new_zeros(self._outputs, blocks.size(1)).index_copy(0, self._rows, blocks)
+        blocks = joined(up) if len(down) == 1 else torch.block_diag(*up)
+        if not self._has_all_rows_in_order:
+            blocks = blocks.new_zeros(self._outputs, blocks.size(1)).index_copy_(0, self._rows, blocks)
         dropout = self._settings.dropout if self.training else 0
         kept = self._draw_mask(x, dropout) if dropout else None
-        return Factors(torch.cat(down), joined, kept, self._settings.scale / (1 - dropout))
+        return Factors(joined(down), blocks, kept, self._settings.scale / (1 - dropout))
 
     def _draw_mask(self, x: Tensor, dropout: float) -> Tensor:
         mask = x.new_empty(*x.shape[:-1], len(self._with_a), x.size(-1), dtype=torch.bool)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import RowParallelLinear
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import device
-from mindspeed_llm.layers.parallel_linear import Exchange
+from mindspeed_llm.layers.parallel_linear import Exchange, FastColumnParallelLinear
+from mindspeed_llm.peft.adapter import joined
 
 
 class _Adapted:
@@ -44,7 +45,7 @@ class _Adapted:
         return _AdaptedLinear.apply(input, down, up, kept, frozen)
 
 
-class AdaptedColumnParallelLinear(_Adapted, ColumnParallelLinear):
+class AdaptedColumnParallelLinear(_Adapted, FastColumnParallelLinear):  # type: ignore[misc]
     pass
 
 
@@ -76,7 +77,7 @@ class _AdaptedLinear(torch.autograd.Function):
         if down is not None and up is not None:
             if kept is not None:
                 kept = frozen.exchange.start_gathering(kept.view(torch.uint8))().view(len(rows), -1, x.size(-1))
-            low = torch.cat([kernels.matmul(seen, part.t()) for seen, part in _by_mask(rows, down, kept)], 1)
+            low = joined([kernels.matmul(seen, part.t()) for seen, part in _by_mask(rows, down, kept)], 1)
             kernels.add_matmul(total, low.mul_(frozen.scale), up.t())
             ctx.save_for_backward(source, down, up, kept, low)
         if frozen.bias is not None:
@@ -108,7 +109,7 @@ class _AdaptedLinear(torch.autograd.Function):
             reduced = frozen.exchange.start_reducing(partial.to(grad.dtype).view(*grad.shape[:-1], -1))
         if down is not None:
             inputs = gathered().reshape(len(rows), -1)
-            grad_down = torch.cat([kernels.matmul(part, seen) for seen, part in _by_mask(inputs, grad_low.t(), kept)])
+            grad_down = joined([kernels.matmul(part, seen) for seen, part in _by_mask(inputs, grad_low.t(), kept)])
             grad_up = kernels.matmul(rows.t(), low)
         return reduced and reduced(), grad_down, grad_up, None, None
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import unwrap_model
 from megatron.training import get_timers, get_train_state
@@ -11,6 +12,7 @@ from megatron.training.datasets.data_samplers import build_pretraining_data_load
 from megatron.training.training import evaluate_and_print_results
 
 from mindspeed_llm import device
+from mindspeed_llm.layers.main_grad import do_without_placeholders
 from mindspeed_llm.training.providers import SampleData, TrainingData
 from mindspeed_llm.training.step import ForwardStep
 
@@ -33,6 +35,15 @@ class FusedAdam(Callback):
                 if "step" in state:
                     on_device = fused or adam.defaults["capturable"]
                     state["step"] = state["step"].to(parameter.device if on_device else "cpu")
+
+
+class NoPlaceholders(Callback):
+    """Autograd would make the embedding's and the head's dense, add them up, and add that to the buffer."""
+
+    def on_train_start(self, context: Any) -> None:
+        for stage in context.model:
+            if isinstance(stage, DistributedDataParallel) and not stage.ddp_config.overlap_grad_reduce:
+                do_without_placeholders(stage.parameters())
 
 
 class StartAt(Callback):

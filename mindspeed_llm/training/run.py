@@ -18,7 +18,7 @@ from megatron.training.global_vars import set_args, set_run_config
 from mindspeed_llm.data.datasets import RecordWindows
 from mindspeed_llm.data.samples import Rows
 from mindspeed_llm.models.gpt import model_config, uses_flash_attention
-from mindspeed_llm.training.callbacks import FusedAdam, SaveBase, ValidationSchedule
+from mindspeed_llm.training.callbacks import FusedAdam, NoPlaceholders, SaveBase, ValidationSchedule
 from mindspeed_llm.training.checkpoints import RunRecord
 from mindspeed_llm.training.fsdp import PlainCheckpoints
 from mindspeed_llm.training.guards import FiniteSteps
@@ -95,6 +95,7 @@ class Job:
                 *self.more_callbacks,
                 FusedAdam(self.args.fast_path),
                 FiniteSteps(),
+                NoPlaceholders(),
                 *saving,
                 schedule,
                 metrics,
