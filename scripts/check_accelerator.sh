@@ -20,7 +20,7 @@ check() {
 }
 check self-test 100 python -m mindspeed_llm doctor --device "$device" --self-test
 check parity 230 env TEST_ACCELERATOR="$device" python -m pytest -q --numprocesses 4 tests/test_accelerator.py -k one_rank -m "not long"
-check benchmarks 260 python scripts/benchmark.py --device "$device" --large --rounds 1 --repeats 5
+check benchmarks 260 python scripts/benchmark.py --device "$device" --large --rounds 1 --repeats 5 --eager-peers head step qlora
 
 if [ ${#failed[@]} -gt 0 ]; then
     echo "error: failed or ran out of time: ${failed[*]}" >&2

@@ -5,10 +5,21 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from mindspeed_llm import device
+from mindspeed_llm.training.metrics import TrainingMetrics
 from tests.support import tiny
 from tests.support.commands import PP2, SHORT_RUN, SP, TP2, VIRTUAL, evaluate, pretrain, record_batches
+from tests.support.ranks import relative_error
 
 RECORDS = tiny.texts(11, seed=5)
+# The first layer's, whose gradients have come through all the others.
+SAME_LAYOUT = {
+    "embedding.word_embeddings.weight": "model.embed_tokens.weight",
+    "decoder.layers.0.input_layernorm.weight": "model.layers.0.input_layernorm.weight",
+    "decoder.layers.0.self_attention.linear_proj.weight": "model.layers.0.self_attn.o_proj.weight",
+    "decoder.layers.0.pre_mlp_layernorm.weight": "model.layers.0.post_attention_layernorm.weight",
+    "decoder.layers.0.mlp.linear_fc2.weight": "model.layers.0.mlp.down_proj.weight",
+}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +64,34 @@ def assert_trains_like_transformers(folder, corpus, tmp_path, flags, steps, **or
 @pytest.mark.parametrize("flags", [(), ("--no-fast-path",), ("--eod-mask-loss",)], ids=["fast", "megatron", "masked"])
 def test_ten_steps_equal_transformers_with_adamw(request, model, flags, corpus, tmp_path):
     assert_trains_like_transformers(request.getfixturevalue(model), corpus, tmp_path, flags, steps=10)
+
+
+@pytest.mark.parametrize("products_in", [torch.float32, torch.bfloat16])
+def test_bf16_gradients_are_within_twice_transformers_error(tied_llama, corpus, tmp_path, products_in):
+    def before():
+        device.current().product_dtype = lambda dtype: products_in if dtype == torch.bfloat16 else dtype
+        record_batches(tmp_path / "batches.pt")
+        TrainingMetrics.on_train_end = lambda self, context: save_gradients(context.model[0].module.module)
+
+    def save_gradients(stage):
+        grads = {name: parameter.main_grad for name, parameter in stage.named_parameters()}
+        torch.save({theirs: grads[ours] for ours, theirs in SAME_LAYOUT.items()}, tmp_path / "grads.pt")
+
+    def transformers_gradients(dtype):
+        model = LlamaForCausalLM.from_pretrained(tied_llama, dtype=torch.bfloat16)
+        frequencies = model.model.rotary_emb.inv_freq
+        model.to(dtype).model.rotary_emb.inv_freq = frequencies
+        torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1).float(), labels.flatten()).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    step = (*SHORT_RUN, "--train-iters", 1, "--clip-grad", 0, "--bf16")
+    pretrain("--hf-model", tied_llama, "--data-path", corpus, *step, before=before)
+    tokens, labels, *_ = torch.cat(torch.load(tmp_path / "batches.pt"), dim=1)
+    exact, plain = map(transformers_gradients, (torch.float32, torch.bfloat16))
+    for name, ours in torch.load(tmp_path / "grads.pt").items():
+        assert relative_error(ours[: len(exact[name])], exact[name]) <= 2 * relative_error(plain[name], exact[name]), (
+            name
+        )
 
 
 @pytest.mark.parametrize("path", [(), ("--no-fast-path",)], ids=["fast", "megatron"])

@@ -1,4 +1,4 @@
-"""The attention that flash kernels cannot compute, against all of the scores at once."""
+"""Our own attention kernels, against all of the scores at once."""
 
 import math
 import random
@@ -7,10 +7,11 @@ import pytest
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
+from mindspeed_llm.device import cpu_attention
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.cpu import DEVICE as CPU
 from mindspeed_llm.layers.attention import alibi_slopes
-from tests.support.ranks import assert_close
+from tests.support.ranks import assert_close, relative_error
 
 
 def plain_weights(query, key, rule):
@@ -44,6 +45,32 @@ def test_random_rules_equal_plain_attention(monkeypatch, seed):
     expected = plain_weights(query, key, rule) @ value.repeat_interleave(6 // groups, 1)
     grad = torch.randn_like(expected)
     assert_close(*((output, torch.autograd.grad(output, inputs, grad)) for output in (actual, expected)))
+
+
+@pytest.mark.parametrize(("length", "groups", "width"), [(384, 6, 8), (449, 2, 5), (1100, 1, 8)])
+def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
+    monkeypatch.setattr(cpu_attention, "_TILE_BYTES", 5 * 2**17)  # So that the groups take several, uneven turns.
+    monkeypatch.setattr(cpu_attention, "_MOST_THREADS", math.inf)
+    torch.manual_seed(0)
+    shapes, rule = ((6, 8), (groups, 8), (groups, width)), AttentionRule(scale=0.3)
+    inputs = [torch.randn(length, 2, *shape).permute(1, 2, 0, 3).requires_grad_() for shape in shapes]
+    grad = torch.randn(2, 6, length, width)
+
+    def results(attend, dtype):
+        tensors = [tensor.to(dtype) for tensor in inputs]
+        output = attend(*tensors, rule).float()
+        return [output, *torch.autograd.grad(output, inputs, grad)]
+
+    def plain(query, key, value, rule):
+        return plain_weights(query, key, rule) @ value.repeat_interleave(6 // groups, 1)
+
+    with torch.profiler.profile() as profile:
+        assert_close(results(CPU.attention, torch.float32), exact := results(plain, torch.float32))
+    assert "TiledCausalAttention" in {event.name for event in profile.events()}
+    for ours, theirs, reference in zip(
+        *(results(each, torch.bfloat16) for each in (CPU.attention, plain)), exact, strict=True
+    ):
+        assert relative_error(ours, reference) <= 2 * relative_error(theirs, reference)
 
 
 def test_dropout_is_unbiased_and_backward_sees_the_same_draws(monkeypatch):

@@ -106,6 +106,18 @@ def test_rms_norm_equals_torchs():
     on_ranks(check)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_few_rows_times_a_large_weight(dtype, rows):
+    def check():
+        x, weight = torch.randn(rows, 500).to(dtype), torch.randn(9001, 500).to(dtype)
+        actual = device.current().few_rows_linear(x, weight)
+        assert actual.dtype == dtype
+        assert relative_error(actual, x.double() @ weight.double().t()) < 3 * torch.finfo(dtype).eps
+
+    on_ranks(check)
+
+
 def plain_attention(query, key, value, hidden):
     key, value = (tensor.repeat_interleave(query.size(2) // key.size(2), 2) for tensor in (key, value))
     scores = torch.einsum("qbhd,kbhd->bhqk", query, key) / query.size(-1) ** 0.5

@@ -75,15 +75,9 @@ def test_resuming_in_another_layout_repeats_the_unbroken_run(tied_llama, corpus,
 
 @pytest.mark.parametrize("flags", [(), long(SHARDED), long((*SHARDED, "--fp16", "--initial-loss-scale", 1))], ids=str)
 def test_the_optimizer_follows_into_expert_parallelism_and_back(family_model, corpus, tmp_path, flags):
-    command = (
-        *families.flags(family_model("mixtral" if "--fp16" in flags else "deepseek_v3")),
-        "--data-path",
-        corpus,
-        *SHORT_RUN,
-        "--train-iters",
-        6,
-        *flags,
-    )
+    model = families.flags(family_model("mixtral" if "--fp16" in flags else "deepseek_v3"))
+    # With the default seed, a token's two best groups tie exactly in step 2, and rounding picks the winner.
+    command = (*model, "--data-path", corpus, *SHORT_RUN, "--train-iters", 6, "--seed", 5, *flags)
     layouts = ("--exit-interval", 2), ("--exit-interval", 2, *EP2), ()
     parts = [pretrain(*command, "--save", tmp_path, *layout, ranks=2) for layout in layouts]
     tolerance = 0.02 if "--fp16" in flags else 1e-5

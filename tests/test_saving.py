@@ -83,7 +83,7 @@ def test_damage_is_named_and_a_run_goes_on_from_the_checkpoint_before(command, u
     assert_refused("export", "--load", saved, "--output", tmp_path / "model", says=("iter_0000004", "__0_0.distcp"))
     assert_refused("pretrain", *command, "--save", saved, "--seed", 5, says="holds another run")
     assert names_in(saved) == ["iter_0000002", "iter_0000004"]
-    run = pretrain(*command, "--save", saved)
+    run = pretrain(*command, "--save", saved, *("--load", saved) * (kind == "flipped"))
     assert "iter_0000004 is damaged: __0_0.distcp" in run.stdout and words in run.stdout
     assert run.series("loss") == unbroken()[0].series("loss")[2:]
     assert [name[:20] for name in names_in(saved)] == ["damaged_iter_0000004", "iter_0000002", "iter_0000006"]

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from torch import Tensor
 
@@ -56,11 +57,19 @@ def route_lora_load(arguments: Arguments) -> LoadedAdapter | None:
     return adapter
 
 
+def _may_be_theirs(folder: Path) -> bool:
+    """Not if its newest checkpoint is ours. That may be damaged or superseded, which recovery deals with later."""
+    newest = max(folder.glob("iter_*"), default=folder / "release")
+    return not (newest / "run_config.yaml").exists()
+
+
 def _their_adapter(arguments: Arguments) -> RankAdapter | None:
     args = arguments.args
     name = "lora_load" if args.lora_load else "load"
     step = None if args.lora_load else args.ckpt_step
-    found = getattr(args, name) and Checkpoint.find(arguments.flag(name), getattr(args, name), step)
+    if not (getattr(args, name) and _may_be_theirs(Path(getattr(args, name)))):
+        return None
+    found = Checkpoint.find(arguments.flag(name), getattr(args, name), step)
     if not found or found.record or not has_rank_files(found.path):
         return None
     if not (folder := RankFolder(found.path)).has_adapters:

@@ -1,12 +1,14 @@
 """The `mindspeed-llm` program."""
 
+import contextlib
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mindspeed_llm import __version__, console, device
 from mindspeed_llm.cli import allocator, failure, flags, inference_flags, plan_flags
@@ -56,6 +58,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             _run_job(command, words[1:])
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules are never garbage. The collector would walk them as they load, between steps, and at the exit."""
+    if "megatron.core" in sys.modules or not gc.isenabled():  # What an earlier command left must stay collectable.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _command_of(words: list[str]) -> str:
     parser = flags.Parser(
         prog="mindspeed-llm",
@@ -91,7 +107,9 @@ def _run_tool(command: str, words: list[str]) -> None:
     from mindspeed_llm.cli import quiet
 
     with quiet.megatron_quietened(enabled=not options.verbose):
-        importlib.import_module(f"mindspeed_llm.cli.{module}").run(options)
+        with _importing():
+            tool = importlib.import_module(f"mindspeed_llm.cli.{module}")
+        tool.run(options)
 
 
 def _plan(words: list[str]) -> None:
@@ -104,7 +122,8 @@ def _plan(words: list[str]) -> None:
     from mindspeed_llm.cli import quiet
 
     with quiet.megatron_quietened(enabled="--verbose" not in words):
-        from mindspeed_llm.cli import plan
+        with _importing():
+            from mindspeed_llm.cli import plan
 
         plan.run(options, words, runs_tasks=bool(getattr(_job_options(options.command, words), "task", None)))
 
@@ -118,7 +137,8 @@ def _run_job(command: str, words: list[str]) -> None:
     options = _job_options(command, words)
     _free_queues_for_fsdp(words)
     device.select(options.device)
-    device.current()  # The first to import torch, so that a broken installation gets a plain message.
+    with _importing():
+        device.current()  # The first to import torch, so that a broken installation gets a plain message.
     is_a_rank = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
     if options.nproc is not None:
         words = _without_nproc(words)
@@ -138,7 +158,8 @@ def _run_job(command: str, words: list[str]) -> None:
         console.reserve_stdout_for_json()
     with quiet.megatron_quietened(enabled=not (options.verbose or options.help_megatron)):
         if options.help_megatron or not (command in _GENERATING or getattr(options, "task", None)):
-            from mindspeed_llm.cli import jobs
+            with _importing():
+                from mindspeed_llm.cli import jobs
 
             jobs.run(command, ["--help"] if options.help_megatron else words)
         else:
@@ -164,7 +185,8 @@ def _run_inference(command: str, words: list[str]) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     import torch.distributed as dist
 
-    from mindspeed_llm.cli import generate, tasks
+    with _importing():
+        from mindspeed_llm.cli import generate, tasks
 
     if command in _GENERATING:
         generate.run(command, words)

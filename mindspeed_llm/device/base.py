@@ -215,7 +215,7 @@ class Device(ABC):
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
         """Turn pairs of x's [sequence, batch, heads, width] features by [sequence, 1, 1, width] angles."""
-        return _rotate(x, cos, sin, interleaved)
+        return _Rotary.apply(x, cos, sin, interleaved) if x.requires_grad else _rotate(x, cos, sin, interleaved)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The weight may be in fp32 where x is not."""
@@ -253,13 +253,29 @@ def _aligned(matrix: Tensor) -> Tensor:
     return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).contiguous().view(matrix.dtype)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    if interleaved:
-        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
-    else:
-        first, second = x.chunk(2, -1)
-        turned = torch.cat([-second, first], -1)
-    return torch.addcmul(x * cos, turned, sin)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: int = 1) -> Tensor:
+    """Both features of a pair have the same angle."""
+    output, half = x * cos, x.size(-1) // 2
+    first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+    sin = sin[..., first]
+    output[..., first].addcmul_(x[..., second], sin, value=-direction)
+    output[..., second].addcmul_(x[..., first], sin, value=direction)
+    return output
+
+
+class _Rotary(torch.autograd.Function):
+    """Backward turns the other way, in half the kernels that autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.turn = cos, sin, interleaved
+        return _rotate(x, cos, sin, interleaved)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, interleaved = ctx.turn
+        return _rotate(grad, cos, sin, interleaved, direction=-1), None, None, None
 
 
 class _SwiGLU(torch.autograd.Function):

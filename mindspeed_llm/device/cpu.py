@@ -1,7 +1,6 @@
 """The CPU, with gloo between ranks."""
 
 import functools
-import math
 import platform
 import resource
 import sys
@@ -11,11 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mindspeed_llm.device import cpu_as_cuda, cpu_kernels
+from mindspeed_llm.device import cpu_as_cuda, cpu_attention, cpu_kernels
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device, equally_wide
 
-_FEW_ROWS = 16  # Up to here, widening a 16-bit weight costs more than it saves.
+_FEW_ROWS = 3  # Up to here, widening a 16-bit weight costs more than it saves.
+_WIDENED_AT_ONCE = 2**21  # Elements that stay in the cache until their product.
 
 
 class Cpu(Device):
@@ -39,7 +39,10 @@ class Cpu(Device):
         return next(names, platform.processor() or platform.machine())
 
     def kernels(self) -> dict[str, str]:
-        return super().kernels() | {"attention block": "torch's flash kernel"}
+        return super().kernels() | {
+            "attention": "torch's flash kernel, or products over tiles",
+            "attention block": "torch's flash kernel",
+        }
 
     def _prepare(self) -> None:
         cpu_as_cuda.install(lambda: int(self.peak_memory_mib() * 2**20))
@@ -64,17 +67,21 @@ class Cpu(Device):
         return dtype
 
     def few_rows_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        parts = math.gcd(torch.get_num_threads(), len(weight))
-        if x.dtype != torch.float32:
-            return super().few_rows_linear(x, weight) if len(x) <= _FEW_ROWS else self.matmul(x, weight.t()).type_as(x)
-        # With the weight on the left, in a part for each thread. BLAS would repack it, or leave it to one thread.
-        products = torch.bmm(weight.view(parts, -1, weight.size(1)), x.t().expand(parts, -1, -1))
-        return products.view(len(weight), -1).t().contiguous()
+        if x.dtype == torch.float32:
+            return cpu_kernels.weight_first_linear(x, weight)
+        if len(x) <= _FEW_ROWS or self.product_dtype(x.dtype) == x.dtype:
+            return super().few_rows_linear(x, weight)
+        wide, blocks = x.float(), weight.split(64 * max(1, _WIDENED_AT_ONCE // (64 * weight.size(1))))
+        parts = [cpu_kernels.weight_first_linear(wide, block.float()) for block in blocks]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).type_as(x)
 
     def _flash_attention(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        if not rule.needs_mask(query.size(2), key.size(2)) and self.product_dtype(query.dtype) != query.dtype:
+        if not rule.needs_mask(query.size(2), key.size(2)):
             causal = rule.causal and query.size(2) > 1
-            return cpu_kernels.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
+            if causal and cpu_attention.suits_tiles(query.size(2)):
+                return cpu_attention.TiledCausalAttention.apply(query, key, value, rule.scale)
+            if self.product_dtype(query.dtype) != query.dtype:
+                return cpu_attention.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
         return super()._flash_attention(query, key, value, rule)
 
     def attention_block(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Operations that torch does wastefully or inaccurately on a CPU."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,32 +35,11 @@ class RMSNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_weight, None
 
 
-class WidenedFlashAttention(torch.autograd.Function):
-    """Torch's flash attention computed in fp32, with only the 16-bit tensors kept for backward."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> Tensor:
-        output, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(_widened, (query, key, value)), 0.0, causal, scale=scale
-        )
-        output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, log_sum_exp)
-        ctx.causal, ctx.scale = causal, scale
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, log_sum_exp = ctx.saved_tensors
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(_widened, (grad, *tensors)), log_sum_exp, 0.0, ctx.causal, scale=ctx.scale
-        )
-        return *(part.to(grad.dtype) for part in grads), None, None
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    # The raw operator silently misreads a last dimension that is not contiguous.
-    return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).float()
+def weight_first_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """With the weight on the left, in a part for each thread. BLAS would repack it, or leave it to one thread."""
+    parts = math.gcd(torch.get_num_threads(), len(weight))
+    products = torch.bmm(weight.view(parts, -1, weight.size(1)), x.t().expand(parts, -1, -1))
+    return products.view(len(weight), -1).t().contiguous()
 
 
 def l2_norm(tensors: Sequence[Tensor]) -> Tensor:
