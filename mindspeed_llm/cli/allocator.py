@@ -1,10 +1,4 @@
-"""Keeping glibc's heap from fragmenting under a CPU's tensors.
-
-Aligning a tensor leaves crumbs on both sides of it. glibc's caches of small blocks hold on to them, so the freed
-tensor can never merge with its neighbours, nor hold another of its own size. That wastes over half as much again as
-the activations take. The per-thread cache can be switched off only when a process starts. So can huge pages be asked
-for, which spare large tensors most of their page faults.
-"""
+"""Setting glibc's heap up for a CPU's tensors, which can be done only as a process starts."""
 
 import os
 import platform
@@ -12,15 +6,26 @@ import sys
 
 from mindspeed_llm import device
 
-_VARIABLE, _SETTING = "GLIBC_TUNABLES", "glibc.malloc.tcache_count"
+_VARIABLE = "GLIBC_TUNABLES"
+_SETTINGS = {
+    # Aligning a tensor leaves crumbs on both sides of it. The caches of small blocks hold on to them, so the freed
+    # tensor can never merge with its neighbours. That wastes over half as much again as the activations take.
+    "tcache_count": 0,
+    "mxfast": 0,
+    # Against page faults: huge pages, and a heap that each step does not give back and fetch again.
+    "hugetlb": 1,
+    "trim_threshold": 2**40,
+    "mmap_threshold": 2**25,
+}
 
 
 def lean_environment() -> dict[str, str]:
-    """This process's environment with the caches off, unless the user has chosen, or tensors may live elsewhere."""
+    """This process's environment with our settings, unless the user has chosen, or tensors may live elsewhere."""
     tunables = os.environ.get(_VARIABLE, "")
-    if _SETTING in tunables or platform.libc_ver()[0] != "glibc" or device.has_driver():
+    if "glibc.malloc.tcache_count" in tunables or platform.libc_ver()[0] != "glibc" or device.has_driver():
         return dict(os.environ)
-    return os.environ | {_VARIABLE: f"{tunables}:{_SETTING}=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1".lstrip(":")}
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in _SETTINGS.items())
+    return os.environ | {_VARIABLE: f"{ours}:{tunables}".rstrip(":")}
 
 
 def restart_without_thread_cache() -> None:
