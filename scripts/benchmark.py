@@ -9,6 +9,7 @@ epoch              one QLoRA epoch, start to finish; needs --train and --test
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -24,7 +25,7 @@ from works.measuring import Figures, Setup, product_ceiling
 
 from mindspeed_llm import device
 from mindspeed_llm.cli.allocator import lean_environment
-from mindspeed_llm.cli.launch import cores
+from mindspeed_llm.cluster.host import cores
 
 WORKS = head.WORKS | steps.WORKS | decoding.WORKS | start.WORKS | epoch.WORKS
 # Llama 3.2 1B's.
@@ -84,6 +85,10 @@ def compare(work: str, rounds: int, setup: Setup, ceilings: list[float]) -> None
 def reason_to_leave_out(work: str, options: argparse.Namespace) -> str | None:
     if work == "epoch" and not (options.train and options.test and not options.large):
         return "it needs --train and --test, and no --large"
+    if work == "epoch" and epoch.has_chat_template(options.model):
+        return "the peer's samples are in our default template, so it needs a --model without one"
+    if work == "start" and importlib.util.find_spec("triton") is None:
+        return "without triton, Megatron cannot be imported by itself"
     if work in ("dp2", "pp2") and (device.current().max_local_ranks() or cores()) < 2:
         return "it needs two cores or two accelerators"
     return None

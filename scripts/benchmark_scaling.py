@@ -1,6 +1,6 @@
-"""How memory and time grow with the ranks that share a sequence, the length of a run, and the size of a corpus.
+"""How memory and time grow with the ranks that share a sequence, the length of a run or a text, and a corpus's size.
 
-    python scripts/benchmark_scaling.py [context] [long-run] [corpus]
+    python scripts/benchmark_scaling.py [context] [long-run] [corpus] [decoding]
 
 On a CPU under Linux, in fp32, with a thread for each rank. Memory is resident size.
 """
@@ -137,8 +137,27 @@ def corpus(folder: Path) -> None:
             )
 
 
+def decoding(folder: Path) -> None:
+    tokens = 1024
+
+    def generate() -> None:
+        from mindspeed_llm.api import load
+        from mindspeed_llm.inference import generation
+
+        model, times, land = load(hf_model="HuggingFaceTB/SmolLM2-135M"), [], generation._Flight.land
+        model.stop_tokens = frozenset()
+        generation._Flight.land = lambda flight: times.append(time.perf_counter()) or land(flight)
+        model.generate([[100] * 32], max_new_tokens=tokens + 1)
+        quarters = itertools.batched((after - before for before, after in itertools.pairwise(times)), tokens // 4)
+        print(*(f"{1000 * statistics.median(quarter):.1f}" for quarter in quarters), sep=", ")
+
+    if (outcome := forking.fork_ranks(generate, 1)).status:
+        sys.exit(outcome.stderr)
+    print(f"Milliseconds a token in each quarter of {tokens:,}: {outcome.stdout.splitlines()[-1]}")
+
+
 def main() -> None:
-    benchmarks = {"context": context, "long-run": long_run, "corpus": corpus}
+    benchmarks = {"context": context, "long-run": long_run, "corpus": corpus, "decoding": decoding}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", choices=list(benchmarks))
     for name in parser.parse_args().names or benchmarks:

@@ -28,7 +28,7 @@ def lean_environment() -> dict[str, str]:
     return os.environ | {_VARIABLE: f"{ours}:{tunables}".rstrip(":")}
 
 
-def restart_without_thread_cache() -> None:
+def restart_with_lean_heap() -> None:
     words, environment = sys.argv[1:], lean_environment()
     has_only_begun = "torch" not in sys.modules and words and sys.orig_argv[-len(words) :] == words
     if has_only_begun and environment != dict(os.environ):

@@ -14,7 +14,7 @@ from megatron.core.datasets.blended_megatron_dataset_config import (
 
 from mindspeed_llm import console
 from mindspeed_llm.cli.arguments import Arguments
-from mindspeed_llm.cli.launch import cores
+from mindspeed_llm.cluster.host import cores
 from mindspeed_llm.data import cache
 from mindspeed_llm.data.corpus import Corpus, Sources
 from mindspeed_llm.data.datasets import tokens_in_share

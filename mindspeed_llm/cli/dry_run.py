@@ -16,6 +16,7 @@ from mindspeed_llm.cli import (
     save_flags,
     serving,
     stages,
+    weight_sources,
 )
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.inference_flags import add_generation_flags, add_task_flags
@@ -70,7 +71,7 @@ def check(command: str, words: list[str], notes: list[str], *, runs_tasks: bool)
         job_flags.switch_training_off(arguments)
         args.stage = args.stage or ("sft" if args.pack or args.map_keys or args.chat_template else "pretrain")
     assumes_weights = _drop_absent_weights(arguments)
-    loaded = adapter_flags.route_lora_load(arguments)
+    loaded = weight_sources.route_lora_load(arguments)
     start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains), command)
     refusals.refuse_for_stage(arguments)
     hf_model = _model(arguments, start)
@@ -80,7 +81,7 @@ def check(command: str, words: list[str], notes: list[str], *, runs_tasks: bool)
     model_flags.settle_vocabulary(arguments, _tokenizer_size(arguments, start), start.rank_files)
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
     if not has_weights and (adapter or args.stage == "dpo"):
-        raise UserError(adapter_flags.NO_BASE)
+        raise UserError(weight_sources.NO_BASE)
     _check_rank_files(arguments, start)
     if trains:
         data_flags.settle_split(arguments, lambda share: True)
@@ -94,7 +95,7 @@ def check(command: str, words: list[str], notes: list[str], *, runs_tasks: bool)
 
 def _serving(arguments: Arguments, work: Work) -> CheckedJob:
     args, assumes_weights = arguments.args, _drop_absent_weights(arguments)
-    loaded = adapter_flags.route_lora_load(arguments)
+    loaded = weight_sources.route_lora_load(arguments)
     start = resume.choose_start(arguments, trains=False)
     if not (assumes_weights or args.hf_model or start.checkpoint):
         raise UserError(serving.NO_MODEL)

@@ -1,11 +1,7 @@
 """`export`: checking where it reads and writes, and leaving a whole folder or none."""
 
-import contextlib
 import json
-import os
-import shutil
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +12,7 @@ from mindspeed_llm import console
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.model_flags import architecture_of, described_model
 from mindspeed_llm.cli.resume import why_no_checkpoint
+from mindspeed_llm.cli.staging import check_is_new, whole_or_nothing
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.export import Exporter, Foreign
 from mindspeed_llm.hf.loading import HfWeights
@@ -159,33 +156,3 @@ def write(
             "note: it was trained on a 4-bit base, so load its base in NF4 too. With double quantisation, or shards "
             "off block edges, that gives slightly other codes; a merged export is exact."
         )
-
-
-def check_is_new(flag: str, name: str) -> Path:
-    output = Path(name).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{flag} {name} is not empty, and export overwrites nothing. Name a new folder.")
-    return output
-
-
-@contextlib.contextmanager
-def whole_or_nothing(flag: str, name: str) -> Iterator[Path]:
-    output = check_is_new(flag, name)
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        _move_into_place(partial, output)
-    except OSError as error:
-        raise UserError(f"{flag} {name} cannot be written ({error}). Choose another place.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _move_into_place(partial: Path, output: Path) -> None:
-    if not output.exists():
-        partial.rename(output)
-        return
-    # The empty folder may be a mount point, or someone's working directory.
-    for path in partial.iterdir():
-        shutil.move(path, output / path.name)

@@ -108,6 +108,10 @@ def _below(limit: float) -> Callable[[str], float]:
     return _number(lambda value: 0 <= value < limit, f"at least 0 and below {limit}")
 
 
+def add_device_flag(add: Callable[..., object]) -> None:
+    add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
+
+
 def job_parser(command: str) -> Parser:
     parser = Parser(
         command,
@@ -128,7 +132,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
 def add_flags(parser: argparse.ArgumentParser, *, with_samples: bool = True) -> None:
     add = parser.add_argument_group("run").add_argument
     add("--hf-model", metavar="NAME_OR_DIR", help="take the architecture, tokenizer and weights from this model")
-    add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
+    add_device_flag(add)
     add("--epochs", type=above_zero, metavar="X", help="passes over the data (finetune's default: 1)")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="where records keep text (default: text)")
     add("--eval-at-start", action="store_true", help="validate before the first step too")
@@ -278,6 +282,6 @@ def patches_parser() -> Parser:
 
 def doctor_parser() -> Parser:
     parser = Parser("doctor")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
+    add_device_flag(parser.add_argument)
     parser.add_argument("--self-test", action="store_true", help="compare each kernel with the portable one")
     return parser

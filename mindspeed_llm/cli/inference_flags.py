@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import fields
 
-from mindspeed_llm.cli.flags import Parser, add_launch_flags, positive
+from mindspeed_llm.cli.flags import Parser, add_device_flag, add_launch_flags, positive
 from mindspeed_llm.inference.decoding import Decoding
 
 TASK_FLAGS = ("task_path", "num_fewshot", "limit", "apply_chat_template", "confirm_run_unsafe_code")
@@ -27,7 +27,7 @@ def generation_parser(command: str) -> Parser:
     usage = "%(prog)s --hf-model MODEL " + ("[flags]" if command == "chat" else "--prompt TEXT [flags]")
     parser = Parser(command, usage=usage, epilog=_EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_launch_flags(parser)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="(default: auto)")
+    add_device_flag(parser.add_argument)
     for flag in ("--json", "--verbose"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     add_generation_flags(parser)

@@ -6,7 +6,16 @@ from typing import Any
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from mindspeed_llm import device
-from mindspeed_llm.cli import adapter_flags, context_flags, fsdp_flags, layout, model_flags, refusals, resume
+from mindspeed_llm.cli import (
+    adapter_flags,
+    context_flags,
+    fsdp_flags,
+    layout,
+    model_flags,
+    refusals,
+    resume,
+    weight_sources,
+)
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import validate
 from mindspeed_llm.cli.mindspeed.run import translate
@@ -47,7 +56,7 @@ def settle(
     arguments: Arguments,
     start: resume.Start,
     hf_model: HfModel | None,
-    loaded: adapter_flags.LoadedAdapter | None,
+    loaded: weight_sources.LoadedAdapter | None,
     *,
     trains: bool,
     has_weights: bool,

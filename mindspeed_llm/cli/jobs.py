@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from mindspeed_llm import console
 from mindspeed_llm.cli import (
-    adapter_flags,
     data_flags,
     failure,
     job_data,
@@ -23,6 +22,7 @@ from mindspeed_llm.cli import (
     sample_flags,
     save_flags,
     stages,
+    weight_sources,
 )
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import failures_explained, refusals_as_errors
@@ -64,7 +64,7 @@ def _run(command: str, arguments: Arguments, crew: Crew) -> None:
         found = data_flags.stage_of(args, sources, has_json_keys=arguments.given("json_keys"))
         args.stage = args.stage or ("pretrain" if found == "pretrain" else "sft")
 
-    loaded = adapter_flags.route_lora_load(arguments)
+    loaded = weight_sources.route_lora_load(arguments)
     recovered = recovery.Recovery(arguments, crew, flags_digest) if args.save else None
     newest = recovered.iteration if recovered else None
     start = resume.settle_stage(arguments, resume.choose_start(arguments, trains=trains, newest=newest), command)
@@ -82,7 +82,7 @@ def _run(command: str, arguments: Arguments, crew: Crew) -> None:
     model_flags.settle_vocabulary(arguments, encoder.vocab_size, start.rank_files)
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
     data = job_data.prepare(arguments, sources, encoder, trains=trains)
-    weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
+    weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
     job = _configure(arguments, hf_model, start, weights, data.corpora, encoder, crew, flags_digest)
     if _is_finished(arguments, start):
         return

@@ -14,13 +14,10 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from mindspeed_llm import device
 from mindspeed_llm.cli.failure import MARKER
+from mindspeed_llm.cluster.host import cores
 from mindspeed_llm.errors import UserError
 
 _SECONDS_TO_SAVE = 600  # After SIGTERM, for the step under way and a checkpoint.
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def launch(words: list[str], ranks: int) -> int:

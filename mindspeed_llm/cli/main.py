@@ -24,11 +24,14 @@ _TOOLS = {
     "preprocess": (flags.preprocess_parser, "preprocess"),
     "convert": (convert_parser, "mindspeed.convert"),
 }
+_owns_the_process = False
 
 
 def program(command: str | None = None) -> None:
     """The start of a process that exists only to run one command."""
-    allocator.restart_without_thread_cache()
+    global _owns_the_process
+    _owns_the_process = True
+    allocator.restart_with_lean_heap()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     main(sys.argv[1:] if command is None else [command, *sys.argv[1:]])
@@ -61,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
     """Modules are never garbage. The collector would walk them as they load, between steps, and at the exit."""
-    if "megatron.core" in sys.modules or not gc.isenabled():  # What an earlier command left must stay collectable.
+    if not _owns_the_process:  # A caller's objects must stay collectable.
         yield
         return
     gc.disable()

@@ -12,7 +12,7 @@ from megatron.training import get_train_state
 from torch.distributed.checkpoint import CheckpointException
 
 from mindspeed_llm.cli.memory_advice import memory_advice
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 from mindspeed_llm.training.guards import not_finite
 from mindspeed_llm.training.saving import write_failure
 
@@ -86,7 +86,7 @@ def _reason(error: BaseException) -> str:
         return "the disk took only a part of a file"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    if text := " ".join(str(error).split()).rstrip("."):
+    if text := one_line(error).rstrip("."):
         return text
     frames = traceback.extract_tb(error.__traceback__)
     return f"{type(error).__name__} at `{frames[-1].line}`" if frames else type(error).__name__

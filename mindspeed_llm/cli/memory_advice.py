@@ -3,11 +3,12 @@
 from argparse import Namespace
 
 from mindspeed_llm import device
+from mindspeed_llm.cli import fsdp_flags
 
 
 def memory_advice(args: Namespace, *, in_a_pass: bool) -> str:
     """The flags that this run does not use yet, first those that leave its results as they are."""
-    is_sharded = args.use_distributed_optimizer or args.use_torch_fsdp2 or args.use_megatron_fsdp
+    is_sharded = args.use_distributed_optimizer or fsdp_flags.is_on(args)
     trains = not args.skip_train
     for_activations = {
         "a lower --micro-batch-size": args.micro_batch_size > 1,

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import re
+from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
@@ -183,6 +184,11 @@ def _choose_tokenizer(arguments: Arguments, hf_model: HfModel | None, checkpoint
         raise UserError("there is no tokenizer. Give --tokenizer-model, or --vocab-size for data that is tokenised.")
 
 
+def padded_vocabulary(args: Namespace, tensor_ranks: int) -> int:
+    multiple = tensor_ranks * (args.make_vocab_size_divisible_by if args.pad_vocab_size else 1)
+    return args.vocab_size + -args.vocab_size % multiple
+
+
 def settle_vocabulary(arguments: Arguments, tokenizer_size: int, rank_files: RankFolder | None = None) -> None:
     """The model's config decides the size; the tokenizer does only for a new model."""
     args = arguments.args
@@ -191,8 +197,7 @@ def settle_vocabulary(arguments: Arguments, tokenizer_size: int, rank_files: Ran
         args.vocab_size = args.vocab_size or (rank_files and rank_files.vocabulary_rows()) or args.padded_vocab_size
     args.vocab_size = args.unpadded_vocab_size = args.vocab_size or tokenizer_size
     tensor = args.tensor_model_parallel_size
-    multiple = tensor * (args.make_vocab_size_divisible_by if args.pad_vocab_size else 1)
-    arguments.default({"padded_vocab_size": args.vocab_size + -args.vocab_size % multiple})
+    arguments.default({"padded_vocab_size": padded_vocabulary(args, tensor)})
     if args.padded_vocab_size < args.vocab_size or args.padded_vocab_size % tensor:
         raise UserError(
             f"--padded-vocab-size {args.padded_vocab_size} must hold the {args.vocab_size} entries and divide by the "

@@ -10,7 +10,7 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from mindspeed_llm import console
-from mindspeed_llm.cli import context_flags, dry_run
+from mindspeed_llm.cli import context_flags, dry_run, fsdp_flags, model_flags
 from mindspeed_llm.cli.layout import check_batch_divides, check_model_divides
 from mindspeed_llm.cli.megatron_errors import refusals_as_errors
 from mindspeed_llm.errors import UserError
@@ -69,7 +69,7 @@ def _layout_of(job: dry_run.CheckedJob) -> Layout:
     with refusals_as_errors():
         chunks = _chunks_of(config)
     shards = ["optimizer"] * bool(args.use_distributed_optimizer)
-    if args.use_torch_fsdp2 or args.use_megatron_fsdp:
+    if fsdp_flags.is_on(args):
         strategy = args.data_parallel_sharding_strategy if args.use_megatron_fsdp else None
         shards = _FSDP_SHARDS.get(strategy or "", ["optimizer", "gradients", "weights"])
     return Layout(
@@ -83,6 +83,7 @@ def _layout_of(job: dry_run.CheckedJob) -> Layout:
         global_batch=args.global_batch_size,
         micro_batch=args.micro_batch_size,
         shards=frozenset(shards),
+        is_fsdp=bool(fsdp_flags.is_on(args)),
         recompute=args.recompute_method if args.recompute_granularity == "full" else None,
         recomputed_layers=args.recompute_num_layers or 0,
     )
@@ -124,7 +125,7 @@ def _alternatives(job: dry_run.CheckedJob, sizer: Sizer, given: Layout, limit: f
             context_flags.check_sequence_divides(trial)
         except UserError:
             return None
-        rows = args.vocab_size + -args.vocab_size % (layout.tensor * args.make_vocab_size_divisible_by)
+        rows = model_flags.padded_vocabulary(args, layout.tensor)
         return max(stage.total for stage in sizer.stages(layout, rows))
 
     return [

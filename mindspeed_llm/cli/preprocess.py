@@ -1,13 +1,12 @@
 """`preprocess`: tokenising ahead of time, and showing what would be trained."""
 
-import filecmp
 import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
 
 from mindspeed_llm import console
-from mindspeed_llm.cli import data_flags, sample_flags
+from mindspeed_llm.cli import data_flags, sample_flags, staging
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.mindspeed.parsing import take_their_values
 from mindspeed_llm.cli.mindspeed.preprocess import write_their_files
@@ -50,15 +49,6 @@ def run(options: Namespace) -> None:
 
 
 def _copy(cached: str, prefix: str) -> None:
-    pairs = [(Path(cached + suffix), Path(prefix + suffix)) for suffix in SUFFIXES]
-    try:
-        for source, target in pairs:
-            if target.exists() and not filecmp.cmp(source, target, shallow=False):
-                raise UserError(f"--output-prefix: {target} holds other data. Delete it, or name another prefix.")
-        for source, target in pairs:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f"{target.name}.partial")
-            shutil.copyfile(source, partial)
-            partial.replace(target)
-    except OSError as error:
-        raise UserError(f"--output-prefix {prefix} cannot be written ({error}). Choose another place.") from error
+    with staging.files_for("--output-prefix", Path(prefix + ".bin").parent) as folder:
+        for suffix in SUFFIXES:
+            shutil.copyfile(cached + suffix, folder / Path(prefix + suffix).name)

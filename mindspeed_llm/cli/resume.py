@@ -10,7 +10,7 @@ from mindspeed_llm.cli import fsdp_flags
 from mindspeed_llm.cli.arguments import Arguments, plain
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
-from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, RunRecord
+from mindspeed_llm.training.checkpoints import RUN_CONFIG, TRACKER, Checkpoint, RunRecord
 
 _DATA_ORDER = ("seed", "seq_length", "split", "pack", "no_shuffle", "padded_samples")
 _LENGTH = ("train_iters", "train_samples")
@@ -67,7 +67,7 @@ def choose_start(arguments: Arguments, *, trains: bool, newest: int | None = Non
 
 def _with_rank_files(arguments: Arguments, start: Start, checkpoint: Checkpoint) -> Start:
     """Megatron loads such files only in their own layout, and only with its own keys."""
-    args, is_recent = arguments.args, (checkpoint.path / "run_config.yaml").is_file()
+    args, is_recent = arguments.args, (checkpoint.path / RUN_CONFIG).is_file()
     if is_recent and start.continues:
         return start
     folder = RankFolder(checkpoint.path)

@@ -16,7 +16,7 @@ from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device
 from mindspeed_llm.device.cpu import DEVICE as CPU
 from mindspeed_llm.device.routing import Groups
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 # Relative L2 errors. Wrong conventions give errors near 1.
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
@@ -66,7 +66,7 @@ def _report(name: str, dtype: torch.dtype, measure: Callable[[], Sequence[float]
         passed = all(error <= _TOLERANCES[dtype] for error in errors)
         text = f"{''.join(f'{error:<10.1e}' for error in errors):20}{'ok' if passed else 'FAILED'}"
     except Exception as error:
-        passed, text = False, f"{'':20}FAILED: {' '.join(str(error).split())[:200]}"
+        passed, text = False, f"{'':20}FAILED: {one_line(error, 200)}"
     line = f"  {name:26}{str(dtype).removeprefix('torch.'):10}{text}"
     if console.is_speaker():
         console.say(line)
@@ -116,15 +116,18 @@ def _cases(here: Device) -> Iterator[Case]:
         edges = torch.tensor([0, *_SIZES]).cumsum(0).to(inputs[0].device, torch.int32)
         return kernel("packed_attention")(*inputs, _SIZES, edges, AttentionRule(scale=_SCALE, window=window))
 
-    def rotary(kernel: Any, x: Tensor, *, interleaved: bool) -> Tensor:
-        angles = torch.outer(torch.arange(33.0), torch.linspace(0.01, 1, 32))
-        angles = (angles.repeat_interleave(2, 1) if interleaved else angles.repeat(1, 2))[:, None, None]
-        return kernel("rotary")(x, angles.cos().to(x), angles.sin().to(x), interleaved=interleaved)
+    def rotary(name: str, *, interleaved: bool) -> Case:
+        angles = torch.outer(torch.arange(33.0), torch.linspace(0.01, 1, 32))[:, None, None]
+        table = angles.repeat_interleave(2, 3) if interleaved else angles.repeat(1, 1, 1, 2)
+        fused = lambda x: here.rotary(x, table.cos().to(x), table.sin().to(x), interleaved=interleaved)  # noqa: E731
+        return Case(name, ((33, 2, 6, 64),), fused, functools.partial(_plain_rotary, angles, interleaved))
 
     query, key = (2, 6, 150, 64), (2, 2, 150, 64)
     scattered = (torch.rand(2, 1, 150, 150) < 0.5) | torch.eye(150, dtype=torch.bool)
     tokens = [(sum(_SIZES), heads, 64) for heads in (6, 2, 2)]
     yield both("attention, causal", (query, key, key), attention())
+    tiled = [(2, heads, 449, 64) for heads in (6, 2, 2)]  # A length at which a CPU has a kernel of its own.
+    yield both("attention, middling", tiled, attention())._replace(portable=_plain_attention)
     yield both("attention, long", [(1, 1, 2100, 64)] * 3, attention())  # Longer than the NPU's fixed mask.
     yield both("attention, windowed", (query, key, key), attention(window=17))
     yield both("attention, masked", (query, key, key), attention(scattered, causal=False))
@@ -137,8 +140,8 @@ def _cases(here: Device) -> Iterator[Case]:
     yield Case("attention, in blocks", (query, key, key), _InBlocks.apply, both("", (), attention()).portable)
     yield both("RMSNorm", ((33, 2, 192), (192,)), lambda kernel, x, weight: kernel("rms_norm")(x, weight, 0.1))
     yield Case("SwiGLU", ((33, 2, 192),), here.swiglu, lambda x: F.silu(x[..., :96]) * x[..., 96:])
-    yield both("rotary", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=False))
-    yield both("rotary, interleaved", ((33, 2, 6, 64),), functools.partial(rotary, interleaved=True))
+    yield rotary("rotary", interleaved=False)
+    yield rotary("rotary, interleaved", interleaved=True)
     experts = torch.rand(77, 5).index_fill(1, torch.tensor(2), 0).topk(2).indices  # No token chooses the third.
     yield Case(
         "experts",
@@ -149,6 +152,16 @@ def _cases(here: Device) -> Iterator[Case]:
     labels = torch.randint(1001, (77,))
     plain_loss = lambda x, weight: F.cross_entropy(x @ weight.t() / 8, labels, reduction="none")  # noqa: E731
     yield Case("head and loss", ((77, 64), (1001, 64)), functools.partial(_head_losses, labels), plain_loss)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=_SCALE, enable_gqa=True)
+
+
+def _plain_rotary(angles: Tensor, interleaved: bool, x: Tensor) -> Tensor:
+    axis = -1 if interleaved else -2
+    turned = torch.complex(*x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)) * torch.exp(1j * angles)
+    return torch.stack([turned.real, turned.imag], axis).flatten(-2)
 
 
 class _InBlocks(torch.autograd.Function):

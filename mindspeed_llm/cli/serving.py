@@ -14,7 +14,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 
 from mindspeed_llm import console, device
-from mindspeed_llm.cli import adapter_flags, layout, model_flags, refusals, resume, sample_flags, stages
+from mindspeed_llm.cli import adapter_flags, layout, model_flags, refusals, resume, sample_flags, stages, weight_sources
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.megatron_errors import refusals_as_errors, validate
 from mindspeed_llm.cli.mindspeed.run import translate
@@ -83,7 +83,7 @@ def begin(arguments: Arguments) -> None:
 def plan(arguments: Arguments) -> Plan:
     arguments.tell = console.note
     begin(arguments)
-    args, loaded = arguments.args, adapter_flags.route_lora_load(arguments)
+    args, loaded = arguments.args, weight_sources.route_lora_load(arguments)
     start = resume.choose_start(arguments, trains=False)
     if not (args.hf_model or start.checkpoint):
         raise UserError(NO_MODEL)
@@ -94,7 +94,7 @@ def plan(arguments: Arguments) -> Plan:
     sample_flags.read_chat_template(args)
     encoder = Encoder(args)
     settle_layout(arguments, encoder.vocab_size, start)
-    weights = adapter_flags.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False)
+    weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False)
     weights = _with_stored(args, weights, start, loaded)
     validate(args)
     files = start.record.hf_files if start.record else hf_model.config_files() if hf_model else {}
@@ -108,7 +108,7 @@ def plan(arguments: Arguments) -> Plan:
 
 
 def settle_model(
-    arguments: Arguments, start: resume.Start, hf_model: HfModel | None, loaded: adapter_flags.LoadedAdapter | None
+    arguments: Arguments, start: resume.Start, hf_model: HfModel | None, loaded: weight_sources.LoadedAdapter | None
 ) -> AdapterSettings | None:
     args = arguments.args
     model_flags.adopt_model(arguments, hf_model, start.checkpoint, start.rank_files)

@@ -18,7 +18,7 @@ from mindspeed_llm.cli import serving
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.inference_flags import add_task_flags
 from mindspeed_llm.cli.mindspeed.benchmarks import LocalBenchmarks
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 from mindspeed_llm.inference.leader import Leader, lead
 
 
@@ -96,7 +96,7 @@ def _failures_named(args: Namespace) -> Iterator[None]:
     except Exception as error:
         if any(frame.f_globals["__name__"] == Leader.__module__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise
-        reason = " ".join(str(error).split())[:400].rstrip(".")
+        reason = one_line(error, 400).rstrip(".")
         raise UserError(
             f"--task {' '.join(args.task)} failed with {type(error).__name__}: {reason}. Check the task's YAML, "
             "and that its data can be reached."

@@ -13,7 +13,7 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 
 from mindspeed_llm.data.readers import Piece
 from mindspeed_llm.digests import full_digest
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 
 class Encoder:
@@ -23,7 +23,7 @@ class Encoder:
         except Exception as error:
             raise UserError(
                 f"--tokenizer-type {args.tokenizer_type} with --tokenizer-model {args.tokenizer_model} cannot be "
-                f"loaded: {' '.join(str(error).split())[:300]}"
+                f"loaded: {one_line(error, 300)}"
             ) from error
         self._files = [args.tokenizer_model, args.vocab_file, args.merge_file]
         # Megatron's wrapper encodes one text at a time; the tokenizer inside it uses every core.

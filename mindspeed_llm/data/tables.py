@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from mindspeed_llm.data.files import check_is_text, open_bytes, open_text
 from mindspeed_llm.data.json_records import MAX_RECORD_CHARACTERS
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20
@@ -88,7 +88,7 @@ def read_columns(path: Path, kind: str, wanted: Collection[str]) -> Iterator[tup
             for number, row in enumerate(rows, start=1):
                 yield f"{path}, row {number}", _without_filler(row)
         except (pyarrow.ArrowException, UnicodeError) as error:
-            problem = " ".join(str(error).split())
+            problem = one_line(error)
             raise UserError(
                 f"{path} is not a whole {kind.title()} file ({problem}). Copy or fetch it again."
             ) from error

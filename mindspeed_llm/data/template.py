@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from mindspeed_llm.data.messages import BadRecord, Message, shared_start
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 _DEFAULT = (
     "{% for message in messages %}{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
@@ -132,7 +132,7 @@ class Template:
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template can fail in any way.
-            raise BadRecord(f"the chat template fails with: {' '.join(str(error).split())[:200]}") from error
+            raise BadRecord(f"the chat template fails with: {one_line(error, 200)}") from error
 
 
 def _json(value: Any) -> str:

@@ -5,7 +5,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 if TYPE_CHECKING:
     from mindspeed_llm.device.base import Device
@@ -47,6 +47,6 @@ def current() -> "Device":
             if device.is_available():
                 return device
         except (ImportError, OSError, RuntimeError) as error:
-            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            cause = one_line(error.__cause__ or error, 300)
             raise UserError(f"torch or its device library cannot be loaded ({cause}). {_ASK_THE_DOCTOR}") from error
     raise UserError(f"--device {wanted}: torch finds no such device here. {_ASK_THE_DOCTOR}")

@@ -11,7 +11,7 @@ import huggingface_hub
 import transformers
 
 from mindspeed_llm.digests import sampled_digest
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 from mindspeed_llm.hf.config import filled_config
 from mindspeed_llm.hf.tensor_files import Header, PickledFile, SafetensorsFile, TensorFile, UnreadableFile
 from mindspeed_llm.models.families import all_families
@@ -61,7 +61,7 @@ class HfModel:
         except UnsupportedField as error:
             raise self._error(f"in config.json, {error}. Choose another model") from error
         except Exception as error:
-            raise self._error(f"config.json is not valid: {' '.join(str(error).split())}") from error
+            raise self._error(f"config.json is not valid: {one_line(error)}") from error
         self.defaults = self.family.defaults_of(config)
         self.asks_for_balance_loss = bool(config.get("output_router_logits") and config.get("router_aux_loss_coef"))
         eos: Any = config.get("eos_token_id")

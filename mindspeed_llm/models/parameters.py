@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ type Settings = Mapping[str, Any]
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 EXPERT = "mlp.experts.local_experts.{expert}"
+EMBEDDING_NORM = "embedding.word_embeddings.norm."  # It may be added to a model that was trained without it.
+IN_A_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 
 # Megatron's linears, and the projections whose rows each holds, in order. Adapters go by these names in every family.
 _PROJECTIONS = {

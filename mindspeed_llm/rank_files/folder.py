@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.models.parameters import EMBEDDING, Settings
+from mindspeed_llm.models.parameters import EMBEDDING, IN_A_LAYER, Settings
 from mindspeed_llm.rank_files.keys import Nf4Tensor, Stored, tensors_of
 from mindspeed_llm.rank_files.pickles import read_lazily
 
@@ -22,7 +22,6 @@ DESCRIPTION = "huggingface"
 _SETTINGS = {"norm_epsilon": "layernorm_epsilon"}
 _SETTINGS |= {name: name for name in ("rotary_base", "num_attention_heads", "moe_router_topk")}
 _RANK = re.compile(r"mp_rank_(\d{2,})(?:_(\d{3,}))?(?:_(\d{3,}))?")
-_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 
 type Tensors = dict[str, Stored]
 type ByRank = dict[tuple[int, int], Tensors]  # By tensor rank and expert rank.
@@ -119,7 +118,7 @@ class RankFolder:
             ranks[stage].add((tensor, expert))
             for number, chunk in enumerate(chunks):
                 for key, stored in chunk.items():
-                    if match := _LAYER.fullmatch(key):
+                    if match := IN_A_LAYER.fullmatch(key):
                         found[number, stage, int(match[1])][tensor, expert][match[2]] = stored
                     else:
                         outside[tensor, expert].setdefault(key, stored)
@@ -143,7 +142,7 @@ class RankFolder:
 
 
 def _layer_numbers(chunk: Tensors) -> set[str]:
-    return {match[1] for match in map(_LAYER.fullmatch, chunk) if match}
+    return {match[1] for match in map(IN_A_LAYER.fullmatch, chunk) if match}
 
 
 def size_of(stored: Stored) -> int:

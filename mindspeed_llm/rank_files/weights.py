@@ -8,13 +8,12 @@ from mindspeed_llm.digests import sampled_digest
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.adapters import factor_names, fused_linears
 from mindspeed_llm.layers.placement import Region
-from mindspeed_llm.models.parameters import EMBEDDING, HEAD, Parameter, Settings, parameters_of
+from mindspeed_llm.models.parameters import EMBEDDING, EMBEDDING_NORM, HEAD, Parameter, Settings, parameters_of
 from mindspeed_llm.models.weight import Weight
 from mindspeed_llm.peft.settings import AdapterSettings
 from mindspeed_llm.rank_files.folder import RankFolder
 from mindspeed_llm.rank_files.joining import CURE, Joiner, Reader
 
-_OPTIONAL = "embedding.word_embeddings.norm."
 _PREDICTS_FURTHER = ("mtp.", "mtp_layers.")
 
 
@@ -31,7 +30,7 @@ class RankWeights:
         for name, parameter in joiner.parameters.items():
             if reader := joiner.reader(parameter):
                 self._readers[name] = reader
-            elif not name.startswith(_OPTIONAL):
+            elif not name.startswith(EMBEDDING_NORM):
                 raise UserError(f"{self.label} has no {name}. {CURE}.")
         if HEAD not in self._readers:
             self._tie(joiner.parameters[EMBEDDING])
@@ -70,8 +69,6 @@ class RankAdapter:
     Args:
         rank, alpha: From the flags, for files that do not say.
     """
-
-    base = chat_template = None
 
     def __init__(self, folder: RankFolder, rank: int | None, alpha: float | None, *, extends_experts: bool) -> None:
         self._folder, self._extends_experts = folder, extends_experts

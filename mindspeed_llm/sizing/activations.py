@@ -63,7 +63,7 @@ class Activations:
     def _kept(self, has_experts: bool) -> float:
         a = self._a
         # Each block keeps the input of its norm. Our plain linears make the output of our RMSNorm again from that.
-        is_rebuilt = a["fast_path"] and a["normalization"] == "RMSNorm" and "weights" not in self._layout.shards
+        is_rebuilt = a["fast_path"] and a["normalization"] == "RMSNorm" and not self._layout.is_fsdp
         outputs = bool(a["multi_latent_attention"]) + has_experts if is_rebuilt else 2
         hidden = 2 + outputs + 2 * bool(a["post_norm"]) + 2 * bool(a["hidden_dropout"])
         width = hidden * self._hidden + self._attention() + self._feed_forward(has_experts)

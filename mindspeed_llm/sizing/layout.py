@@ -22,6 +22,7 @@ class Layout:
     global_batch: int
     micro_batch: int
     shards: frozenset[str] = frozenset()
+    is_fsdp: bool = False
     recompute: str | None = None
     recomputed_layers: int = 0
 

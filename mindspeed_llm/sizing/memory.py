@@ -79,7 +79,8 @@ class Sizer:
             return working + layout.stages * activations.cached_by(sum(map(len, chunks)))
         # Allocators keep a layer's freed blocks, which are too small for the vocabulary's.
         at_the_ends = [activations.at_the_head(vocabulary_rows, trains=trains)] if stage == layout.stages - 1 else [0.0]
-        if stage == 0 and self._adapter is None and self._a["overlap_grad_reduce"]:  # It needs a dense gradient.
+        needs_dense_gradients = trains and (self._a["overlap_grad_reduce"] or layout.is_fsdp)
+        if stage == 0 and self._adapter is None and needs_dense_gradients:
             at_the_ends.append(vocabulary_rows / layout.tensor * self._a["hidden_size"] * self._item)
         working += max(at_the_ends)
         if "weights" in layout.shards:  # FSDP gathers all that is outside the layers, and two of those.

@@ -67,7 +67,7 @@ def _splits(world: int, layers: int, *, trains: bool) -> Iterator[tuple[int, int
 
 def _variations(layout: Layout, a: Settings, *, trains: bool) -> Iterator[Layout]:
     is_sharded = trains and a["optimizer"] == "adam" and layout.world > layout.stages * layout.tensor
-    layout = replace(layout, shards=frozenset(["optimizer"] * is_sharded), recomputed_layers=1)
+    layout = replace(layout, shards=frozenset(["optimizer"] * is_sharded), is_fsdp=False, recomputed_layers=1)
     experts = _divisors(math.gcd(layout.world // layout.stages, a["num_experts"] or 1), layout.world)
     for expert, recompute in itertools.product(experts, (None, "uniform") if trains else (None,)):
         yield replace(layout, expert=expert, recompute=recompute)

@@ -1,5 +1,6 @@
 """Finding a checkpoint, and the record of its run that we store in it."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +13,16 @@ from mindspeed_llm.training import checksums
 FORMAT_VERSION = 3
 
 TRACKER = "latest_checkpointed_iteration.txt"
+RUN_CONFIG = "run_config.yaml"
 _KEY = "mindspeed_llm"
 
 
 def name_of(iteration: int) -> str:
     return f"iter_{iteration:07d}"
+
+
+def iteration_of(path: Path) -> int | None:
+    return int(found[1]) if (found := re.fullmatch(r"iter_(\d{7,})", path.name)) else None
 
 
 def damaged(flag: str, path: Path, problem: str) -> UserError:
@@ -92,7 +98,7 @@ class Checkpoint:
 
 
 def read_record(flag: str, path: Path) -> RunRecord | None:
-    file = path / "run_config.yaml"
+    file = path / RUN_CONFIG
     if not file.is_file():
         return None
     try:

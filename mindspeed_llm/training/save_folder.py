@@ -2,14 +2,13 @@
 
 import errno
 import fcntl
-import re
 import shutil
 import time
 import uuid
 from pathlib import Path
 
 from mindspeed_llm.cluster.storage import sync
-from mindspeed_llm.training.checkpoints import TRACKER, name_of
+from mindspeed_llm.training.checkpoints import RUN_CONFIG, TRACKER, iteration_of, name_of
 
 _SECONDS_FOR_THE_LOCK = 5
 
@@ -39,15 +38,14 @@ class SaveFolder:
         tracker = self.path / TRACKER
         if not tracker.is_file():  # Starting again would write over them.
             return max(
-                (each for each in self.iterations() if (self.path / name_of(each) / "run_config.yaml").is_file()),
+                (each for each in self.iterations() if (self.path / name_of(each) / RUN_CONFIG).is_file()),
                 default=0,
             )
         text = tracker.read_text(errors="replace").strip()
         return int(text) if text.isdecimal() else 0
 
     def iterations(self) -> list[int]:
-        found = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in self.path.glob("iter_*"))
-        return sorted(int(match[1]) for match in found if match)
+        return sorted(each for each in map(iteration_of, self.path.glob("iter_*")) if each is not None)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)

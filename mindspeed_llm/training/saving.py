@@ -117,7 +117,7 @@ class Saver(Callback):
                 self._storage.spread(staged, {name: (entries[name]["bytes"], rank) for name, rank in holders.items()})
                 previous, self._last_own = self._last_own, iteration
                 self._on_keepers(lambda: self._publish(iteration, entries, previous))
-                self._on_keepers(lambda: self._prune(iteration, previous))
+                self._on_keepers(lambda: self._prune(previous))
         except Exception as error:
             self._failure = error
 
@@ -138,7 +138,7 @@ class Saver(Callback):
                 self._folder.set_aside(each, "abandoned")
         self._folder.publish(iteration)
 
-    def _prune(self, iteration: int, previous: int) -> None:
+    def _prune(self, previous: int) -> None:
         for each in self._policy.doomed(self._folder.iterations()[:-1], previous):
             self._folder.delete(each)
         self._folder.clear_staging()

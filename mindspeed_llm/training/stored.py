@@ -15,9 +15,9 @@ from torch import Tensor
 from mindspeed_llm.digests import sampled_digest
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers.placement import Region
+from mindspeed_llm.models.parameters import IN_A_LAYER
 from mindspeed_llm.models.shards import FUSED_NORMS
 
-_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"local_experts\.(\d+)")
 
 
@@ -104,7 +104,7 @@ class StoredWeights:
         for spelling in spellings:
             if spelling in self._shapes:
                 return spelling, index
-            if (match := _LAYER.fullmatch(spelling)) and (key := f"decoder.layers.{match[2]}") in self._shapes:
+            if (match := IN_A_LAYER.fullmatch(spelling)) and (key := f"decoder.layers.{match[2]}") in self._shapes:
                 return key, (int(match[1]), *index)
         return None
 

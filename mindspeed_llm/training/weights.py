@@ -18,20 +18,17 @@ from mindspeed_llm.layers import nf4
 from mindspeed_llm.layers.linear_no_tp import LinearNoTP
 from mindspeed_llm.layers.placement import Region
 from mindspeed_llm.models.adapted import AdaptedGPTModel, layer_linears
-from mindspeed_llm.models.parameters import Settings
+from mindspeed_llm.models.parameters import EMBEDDING_NORM, Settings
 from mindspeed_llm.models.shards import EXPERTS, Shard, shards_of, stored_tensors
 from mindspeed_llm.peft.quantized import QuantizedExperts, QuantizedShard
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
 from mindspeed_llm.rank_files.folder import RankFolder, has_rank_files
 from mindspeed_llm.rank_files.weights import RankWeights
-from mindspeed_llm.training.checkpoints import Checkpoint
+from mindspeed_llm.training.checkpoints import Checkpoint, iteration_of
 from mindspeed_llm.training.stored import StoredWeights
 
 type Source = HfWeights | StoredWeights | RankWeights
 type FactorReader = Callable[[str, tuple[int, ...]], Tensor]
-
-# --embed-layernorm may be added to a model that was trained without it.
-_STARTS_FRESH = "embedding.word_embeddings.norm."
 
 
 def reference_to(source: Source) -> dict[str, str]:
@@ -52,7 +49,7 @@ def open_base(reference: dict[str, str], moved_to: str | None, architecture: Set
         if reference["kind"] == HfWeights.kind:
             source = HfWeights(HfModel(location))
         else:
-            found = Checkpoint.find("--base", location, _iteration_of(reference["location"]))
+            found = Checkpoint.find("--base", location, iteration_of(Path(reference["location"])))
             architecture = {**architecture, "moe_tp_extend_ep": "experts" in reference}
             source = open_stored(found.path if found else Path(location), architecture)
     except UserError as error:
@@ -60,11 +57,6 @@ def open_base(reference: dict[str, str], moved_to: str | None, architecture: Set
     if source.digest() != reference["digest"]:
         raise UserError(f"{location} holds other weights than the base that the checkpoint was trained on. {cure}.")
     return source
-
-
-def _iteration_of(location: str) -> int | None:
-    number = Path(location).name.removeprefix("iter_")
-    return int(number) if number.isdecimal() else None
 
 
 def fresh_factor(seed: int, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -138,7 +130,7 @@ class Weights:
 
 def _read_into(shards: list[Shard], source: Source) -> None:
     for shard in shards:
-        if shard.name.startswith(_STARTS_FRESH) and not source.has(shard.name):
+        if shard.name.startswith(EMBEDDING_NORM) and not source.has(shard.name):
             continue
         rest = shard.values
         for piece in _finite_pieces(source, shard.name, rest.dtype, rest.device, shard.region):

@@ -1,5 +1,6 @@
 """One QLoRA epoch on questions and answers, from the process's start to the loss on the held-out answers."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -52,12 +53,21 @@ def trl(setup: Setup) -> Figures:
 @torch.no_grad()
 def _test_loss(model: Any, samples: list[tuple[list[int], int]]) -> float:
     """By tokens, as ours is. The trainer's own would average the batches' means."""
-    total = 0.0
-    for ids, answered in samples:
-        row = torch.tensor([ids], device=model.device)
-        logits = model.eval()(input_ids=row[:, :-1], use_cache=False, logits_to_keep=answered).logits[0]
-        total += float(F.cross_entropy(logits.float(), row[0, -answered:], reduction="sum"))
-    return total / sum(answered for _, answered in samples)
+    total, model = 0.0, model.eval()
+    for batch in itertools.batched(sorted(samples, key=lambda sample: len(sample[0])), BATCH):
+        width = len(batch[-1][0])
+        rows = torch.tensor([ids + [0] * (width - len(ids)) for ids, _ in batch], device=model.device)
+        states = model.get_decoder()(input_ids=rows[:, :-1], use_cache=False).last_hidden_state
+        for row, own, (ids, answered) in zip(rows, states, batch, strict=True):
+            logits = model.get_output_embeddings()(own[len(ids) - answered - 1 : len(ids) - 1])
+            total += F.cross_entropy(logits.float(), row[len(ids) - answered : len(ids)], reduction="sum")
+    return float(total) / sum(answered for _, answered in samples)
+
+
+def has_chat_template(model: str) -> bool:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model).chat_template is not None
 
 
 def _read(path: str | None) -> list[tuple[str, str]]:

@@ -22,14 +22,21 @@ def _inputs(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     return hidden, weight, torch.randint(WORDS, (TOKENS,), device=where)
 
 
-def _timed(loss_of: Callable[..., Tensor], inputs: tuple[Tensor, Tensor, Tensor], repeats: int) -> Figures:
+def _is_quick() -> bool:
+    """On a CPU, a pass is far too long for a warm-up to matter."""
+    return device.current().name != "cpu"
+
+
+def _timed(
+    loss_of: Callable[..., Tensor], inputs: tuple[Tensor, Tensor, Tensor], repeats: int, *, compiled: bool = False
+) -> Figures:
     before = device.current().peak_memory_mib()
 
     def work() -> None:
         inputs[0].grad = inputs[1].grad = None
         loss_of(*inputs).backward()
 
-    seconds = median_seconds(work, repeats)
+    seconds = median_seconds(work, repeats, warms_up=compiled or _is_quick())
     return Figures(seconds, TOKENS, FLOPS, device.current().peak_memory_mib() - before)
 
 
@@ -53,7 +60,9 @@ def ours(setup: Setup) -> Figures:
 
 def _peer(loss_of: Callable[..., Tensor], setup: Setup, *, compiled: bool = False) -> Figures:
     peers.widen_products(setup)
-    return _timed(torch.compile(loss_of) if compiled else loss_of, _inputs(setup.dtype), setup.repeats)
+    return _timed(
+        torch.compile(loss_of) if compiled else loss_of, _inputs(setup.dtype), setup.repeats, compiled=compiled
+    )
 
 
 def _plain(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -76,7 +85,7 @@ def three_products(setup: Setup) -> Figures:
         torch.mm(logits, weight, out=grads[0])
         torch.mm(logits.t(), hidden, out=grads[1])
 
-    return Figures(median_seconds(work, setup.repeats), TOKENS, FLOPS)
+    return Figures(median_seconds(work, setup.repeats, warms_up=_is_quick()), TOKENS, FLOPS)
 
 
 _CASES: Cases = {

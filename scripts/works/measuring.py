@@ -58,16 +58,15 @@ class Figures:
 type Cases = dict[str, Callable[[Setup], Figures]]
 
 
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    """The first call warms up, and does not count."""
+def median_seconds(work: Callable[[], object], repeats: int, *, warms_up: bool = True) -> float:
     times = []
-    for _ in range(1 + repeats):
+    for _ in range(warms_up + repeats):
         start = time.perf_counter()
         work()
         if device.current().name != "cpu":
             torch.get_device_module(device.current().name).synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return statistics.median(times[warms_up:])
 
 
 def product_ceiling(dtype: torch.dtype) -> float:

@@ -30,9 +30,8 @@ def load(setup: Setup, *, four_bits: bool = False) -> Any:
     if not four_bits:
         return AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype).to(device.current().torch_device())
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=setup.dtype)
-    model = AutoModelForCausalLM.from_pretrained(
-        setup.model, dtype=setup.dtype, quantization_config=nf4, use_kernels=False
-    )
+    options = {"quantization_config": nf4, "use_kernels": False, "device_map": {"": device.current().torch_device()}}
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype, **options)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # Or one evaluation would zero all later gradients.
     return model

@@ -1,4 +1,4 @@
-"""Whole training steps, with fused AdamW and no recomputation."""
+"""Whole training steps, with no recomputation."""
 
 import os
 import statistics
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from mindspeed_llm import device
-from mindspeed_llm.cli.launch import cores
+from mindspeed_llm.cluster.host import cores
 from works import peers
 from works.measuring import OURS, RANK, Cases, Figures, Setup, median_seconds, metrics_of, training_flops
 

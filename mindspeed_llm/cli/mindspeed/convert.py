@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from mindspeed_llm import console
-from mindspeed_llm.cli import export
+from mindspeed_llm.cli import export, staging
 from mindspeed_llm.cli.mindspeed import model, parsing
 from mindspeed_llm.cli.mindspeed.convert_flags import RETYPED
 from mindspeed_llm.cli.model_flags import described_model
@@ -22,7 +22,7 @@ from mindspeed_llm.training.checkpoints import TRACKER, Checkpoint, name_of
 def run(options: Namespace) -> None:
     for note in parsing.idle_notes(parsing.take_their_values(options)):
         console.say(note)
-    export.check_is_new("--save-dir", options.save_dir)
+    staging.check_is_new("--save-dir", options.save_dir)
     if options.save_lora_to_hf and options.save_model_type != "hf":
         raise UserError("--save-lora-to-hf writes a PEFT adapter. Add --save-model-type hf.")
     if options.qlora_nf4 and options.save_model_type != "mg":
@@ -30,12 +30,12 @@ def run(options: Namespace) -> None:
     if options.load_model_type == "hf":
         if options.save_model_type == "hf" or options.lora_load:
             raise UserError("a Hugging Face model converts only to mg, with no adapters. Use --load-model-type mg.")
-        with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
+        with staging.whole_or_nothing("--save-dir", options.save_dir) as folder:
             _write_checkpoint(options, HfModel(options.load_dir), folder)
     elif options.save_model_type == "hf":
         _write_model(options, options.save_dir)
     else:
-        with export.whole_or_nothing("--save-dir", options.save_dir) as folder:
+        with staging.whole_or_nothing("--save-dir", options.save_dir) as folder:
             _write_model(options, str(between := folder / "between"))
             _write_checkpoint(options, HfModel(str(between)), folder)
             shutil.rmtree(between)

@@ -1,14 +1,12 @@
 """`preprocess_data.py` with MindSpeed-LLM's flags, which writes its files."""
 
-import filecmp
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mindspeed_llm import console
-from mindspeed_llm.cli import data_flags, sample_flags
+from mindspeed_llm.cli import data_flags, sample_flags, staging
 from mindspeed_llm.cli.arguments import Arguments
 from mindspeed_llm.cli.mindspeed import parsing, run
 from mindspeed_llm.cli.summary import describe_data
@@ -80,17 +78,5 @@ def _write_samples(arguments: Arguments, encoder: Encoder, prefix: str, *, is_ne
 
 
 def _write(prefixes: Sequence[str], rows: Iterable[packed_writing.Row]) -> int:
-    folder = Path(prefixes[0]).parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-            count = packed_writing.write_rows([f"{staging}/{Path(prefix).name}" for prefix in prefixes], rows)
-            written = sorted(Path(staging).iterdir())
-            for path in written:
-                if (target := folder / path.name).exists() and not filecmp.cmp(path, target, shallow=False):
-                    raise UserError(f"--output-prefix: {target} holds other data. Delete it, or name another prefix.")
-            for path in written:
-                path.replace(folder / path.name)
-    except OSError as error:
-        raise UserError(f"--output-prefix: {folder} cannot be written ({error}). Choose another place.") from error
-    return count
+    with staging.files_for("--output-prefix", Path(prefixes[0]).parent) as folder:
+        return packed_writing.write_rows([str(folder / Path(prefix).name) for prefix in prefixes], rows)
