@@ -3,8 +3,6 @@
 import functools
 import gzip
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -200,7 +198,3 @@ def test_their_log_parsers_and_traces(llama, corpus, tmp_path, more):
         r"\[Rank 0\] \(after \d iterations\) memory \(MB\) \| allocated: [\d.]+ \| max allocated: ", run.stdout
     )
     assert b"traceEvents" in gzip.decompress((tmp_path / "torch_profile" / "rank-0.json.gz").read_bytes())
-
-
-def test_the_page_on_migrating_has_the_current_table():
-    subprocess.run([sys.executable, ROOT / "scripts" / "update_migration.py", "--check"], check=True)

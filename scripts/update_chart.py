@@ -1,0 +1,73 @@
+"""Draw `docs/benchmark.svg` from the tables in `docs/benchmarks.md`. With `--check`, only compare them."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+ROW, TOP, LEFT, PANEL, GAP = 30, 56, 270, 210, 70
+
+
+def table(heading: str) -> list[dict[str, str]]:
+    """The first one in that section."""
+    section = (DOCS / "benchmarks.md").read_text().partition(f"\n## {heading}\n")[2]
+    lines = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
+    names, _, *rows = ([cell.strip(" `") for cell in line[1:-1].split("|")] for line in lines)
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def number(cell: str) -> float | None:
+    return float(found[0]) if (found := re.match(r"[\d.]+", cell)) else None
+
+
+def against_the_fastest_peers() -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """Each work's targets, and the row of its peer."""
+    peers: dict[str, list[dict[str, str]]] = {}
+    for row in table("Speed and memory"):
+        if row["Work"]:
+            rows = peers[row["Work"]] = []
+        elif "three products" not in row["Case"]:
+            rows.append(row)
+    for target in table("Targets"):
+        if number(target["Speed"]):
+            yield target, min(peers[target["Work"]], key=lambda row: number(row["Our speed (range)"]))
+
+
+def bar(left: int, top: int, value: float, target: float | None, full: float, label: str) -> Iterator[str]:
+    width, mark = PANEL * value / full, left + PANEL * (target or 0) / full
+    yield f'<rect x="{left}" y="{top + 6}" width="{width:.0f}" height="16" fill="#2f6fb5"/>'
+    yield f'<text x="{left + PANEL + 8}" y="{top + 19}">{label}</text>'
+    if target:
+        yield f'<path d="M{mark:.0f} {top + 2}v24" stroke="#c2410c" stroke-width="3"/>'
+
+
+def lines() -> Iterator[str]:
+    rows, second = list(against_the_fastest_peers()), LEFT + PANEL + GAP
+    width, bottom = second + PANEL + GAP, TOP + ROW * len(rows)
+    fastest = max(2.0, *(number(peer["Our speed (range)"]) for _, peer in rows))
+    font = 'font-family="sans-serif" font-size="13"'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 36}" {font}>'
+    yield '<rect width="100%" height="100%" fill="white"/>'
+    for left, title, note in ((LEFT, "Our speed", "longer is better"), (second, "Our memory", "shorter is better")):
+        yield f'<text x="{left}" y="24" font-weight="bold">{title}</text>'
+        yield f'<text x="{left}" y="42" fill="#555">{note}</text>'
+    for index, (target, peer) in enumerate(rows):
+        top, speed = TOP + ROW * index, number(peer["Our speed (range)"])
+        yield f'<text x="{LEFT - 12}" y="{top + 19}" text-anchor="end">{target["What"]}</text>'
+        yield from bar(LEFT, top, speed, number(target["Speed"]), fastest, f"{speed:.2f} x")
+        if target["Memory"]:  # A target against another peer has no mark.
+            mark = None if " of " in target["Memory"] else number(target["Memory"])
+            yield from bar(second, top, number(peer["Our memory"]), mark, 125, peer["Our memory"])
+    for place in (LEFT + PANEL / fastest, second + PANEL / 1.25):
+        yield f'<path d="M{place:.0f} {TOP}V{bottom}" stroke="#111" stroke-dasharray="3"/>'
+    yield f'<text x="{LEFT}" y="{bottom + 22}" fill="#555">Dashed: the fastest peer. Orange: our target.</text>'
+    yield "</svg>"
+
+
+if __name__ == "__main__":
+    path, drawn = DOCS / "benchmark.svg", "\n".join(lines()) + "\n"
+    if "--check" not in sys.argv:
+        path.write_text(drawn)
+    elif drawn != path.read_text():
+        sys.exit("error: docs/benchmark.svg is out of date. Run scripts/update_chart.py.")
