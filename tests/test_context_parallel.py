@@ -122,7 +122,9 @@ def test_further_case_equals_one_process(compare, commands, command, ranks, layo
 def test_each_family_equals_one_process(compare, family_model, corpus, chats, name, stage):
     data = (corpus, *SHORT_RUN) if stage == "pretrain" else (chats, *TUNING)
     experts = EP2 if name in families.WITH_EXPERTS else ()
-    command = (stage, *families.flags(family_model(name)), "--data-path", *data)
+    # With the default seed, a token's two best groups tie in step 2, and rounding picks the winner.
+    seed = ("--seed", 1) if (stage, name) == ("pretrain", "deepseek_v3") else ()
+    command = (stage, *families.flags(family_model(name)), "--data-path", *data, *seed)
     compare(command, 4, (*HYBRID, *RECOMPUTE, *experts))
 
 
