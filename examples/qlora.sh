@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # QLoRA over two tensor-parallel ranks and two pipeline stages, then both kinds of export.
+# The model needs an even number of heads, which SmolLM2-135M has not.
 #   examples/qlora.sh MODEL DATA SAVE_DIR [FLAGS]
 set -euo pipefail
 

@@ -78,6 +78,12 @@ class Exporter:
             stored = open_stored(checkpoint.path, architecture)
             foreign = Foreign(stored, stored.whole, sorted(checkpoint.path.glob("tokenizer/*")))
         self._stored, self._factors, self.tokenizer_files = foreign
+        self._squared_update = self._squared_rounding = 0.0
+
+    @property
+    def rounding_share(self) -> float:
+        """The norm of what `write_model` rounded off the adapted weights, over that of the adapters' update."""
+        return (self._squared_rounding / self._squared_update) ** 0.5 if self._squared_update else 0.0
 
     @property
     def trained_dtype(self) -> torch.dtype:
@@ -124,7 +130,7 @@ class Exporter:
                 _checked_cast(name, tensor, torch.float32 if weight.parameter.name.endswith("expert_bias") else dtype),
             )
             for weight in self._weights
-            for name, tensor in self._tensors_of(weight, source, quantization).items()
+            for name, tensor in self._tensors_of(weight, source, quantization, dtype).items()
         )
         writing.write_shards(folder, tensors, shard_bytes)
         config = {field: value for field, value in self._config.items() if field != "torch_dtype"}
@@ -142,7 +148,9 @@ class Exporter:
         added = [token for token in self._record.terminators if token not in known]
         return {"generation_config.json": config | {"eos_token_id": known + added}} if added else {}
 
-    def _tensors_of(self, weight: Weight, source: Source, quantization: Quantization | None) -> dict[str, Tensor]:
+    def _tensors_of(
+        self, weight: Weight, source: Source, quantization: Quantization | None, dtype: torch.dtype
+    ) -> dict[str, Tensor]:
         parameter = weight.parameter
         if quantization and parameter.projections:
             read = functools.partial(read_finite, source, parameter.name, getattr(torch, quantization.dtype), _CPU)
@@ -156,7 +164,10 @@ class Exporter:
             if self.adapter and self._factors and projection in self.adapter.targets:
                 down, up = map(self._factors, adapters.factor_names(weight, projection, self.adapter))
                 if down is not None and up is not None:
-                    parts[index] = torch.addmm(parts[index].float(), up.float(), down.float(), alpha=self.adapter.scale)
+                    merged = torch.addmm(parts[index].float(), up.float(), down.float(), alpha=self.adapter.scale)
+                    self._squared_update += float(torch.dist(merged, parts[index])) ** 2
+                    self._squared_rounding += float(torch.dist(merged, merged.to(dtype))) ** 2
+                    parts[index] = merged
         return weight.stored(parts)
 
     def _factor(self, name: str) -> Tensor:

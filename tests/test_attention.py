@@ -67,6 +67,9 @@ def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
     with torch.profiler.profile() as profile:
         assert_close(results(CPU.attention, torch.float32), exact := results(plain, torch.float32))
     assert "TiledCausalAttention" in {event.name for event in profile.events()}
+    with torch.autocast("cpu"):
+        under_autocast = results(CPU.attention, torch.float32)
+    assert_close(under_autocast, exact)
     for ours, theirs, reference in zip(
         *(results(each, torch.bfloat16) for each in (CPU.attention, plain)), exact, strict=True
     ):

@@ -96,6 +96,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
         (("--mtp-num-layers", 1), 2, "--mtp-num-layers is for multi-token prediction"),
         (("--rope-scaling-factor", 4), 1, "without --use-rope-scaling"),
         (("--openai-gelu",), 1, "would be ignored"),
+        (("--bf16", "--fp32-residual-connection", "--no-fast-path"), 1, "LayerNorm or --no-fast-path"),
         (("--reset-position-ids",), 1, "would be ignored"),
         (("--recompute-granularity", "full"), 1, "Megatron refuses these flags"),
         (("--apply-layernorm-1p",), 1, "zero_centered_gamma"),

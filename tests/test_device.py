@@ -12,6 +12,7 @@ from megatron.core.transformer.enums import AttnMaskType
 
 from mindspeed_llm import device
 from mindspeed_llm.layers import FlashAttention, RMSNorm
+from mindspeed_llm.layers.parallel_linear import parallel_linear
 from tests.support.commands import SCRATCH_MODEL, TP2, pretrain
 from tests.support.ranks import assert_close, config, from_all_ranks, on_ranks, relative_error
 
@@ -102,6 +103,17 @@ def test_rms_norm_equals_torchs():
         weight = torch.randn(33)
         ours = with_gradients(lambda x, weight: torch.func.functional_call(norm, {"weight": weight}, x), x, weight)
         assert_close(ours, with_gradients(lambda x, weight: F.rms_norm(x, (33,), weight, 1e-3), x, weight))
+
+    on_ranks(check)
+
+
+def test_a_norms_output_may_be_changed_in_place_before_a_linear():
+    def check():
+        norm, x = RMSNorm(config(), 8).requires_grad_(False), torch.randn(5, 2, 8)
+        options = {"allreduce_dgrad": False, "sequence_parallel": False}
+        weight = torch.randn(6, 8)
+        ours = with_gradients(lambda x, weight: parallel_linear(norm(x).mul_(3), weight, None, **options), x, weight)
+        assert_close(ours, with_gradients(lambda x, weight: 3 * F.rms_norm(x, (8,), eps=1e-5) @ weight.T, x, weight))
 
     on_ranks(check)
 

@@ -137,6 +137,21 @@ def test_adapters_on_a_checkpoint_with_a_stretched_context_export(chat_llama, da
     assert_same_loss(tuning.load(export(tmp_path / "out", tmp_path / "model")), tmp_path / "out", data)
 
 
+def test_export_says_when_16_bits_round_away_much_of_the_update(chat_llama, data, tmp_path):
+    finetune("--hf-model", chat_llama, *data, *RUN, "--lora-r", 2, "--lr", 1e-4, "--save", tmp_path / "out")
+    exporting = ("export", "--load", tmp_path / "out", "--output")
+    assert "rounding" not in succeed(*exporting, tmp_path / "fp32").stdout
+    said = succeed(*exporting, tmp_path / "bf16", "--dtype", "bf16").stdout
+    base, exact, rounded = (
+        load_file(each / "model.safetensors") for each in (chat_llama, tmp_path / "fp32", tmp_path / "bf16")
+    )
+    rounding, update = (
+        torch.cat([(other[name] - exact[name]).flatten() for name in exact if name.endswith("_proj.weight")]).norm()
+        for other in (rounded, base)
+    )
+    assert f"by {rounding / update:.0%} of what the adapters did" in said
+
+
 def test_export_refuses_what_it_cannot_do_and_overwrites_nothing(llama, data, tmp_path):
     out, odd, model = tmp_path / "out", tmp_path / "odd", tmp_path / "model"
     finetune("--hf-model", llama, *data, *RUN, "--bf16", "--save", out)

@@ -215,3 +215,10 @@ def test_a_changed_rope_is_exported(family_model, batch, corpus, tmp_path, name)
     model = families.load(export(tmp_path / "out", tmp_path / "model"))
     assert model.config.rope_parameters["rope_theta"] == 20
     assert changed.series("loss") == pytest.approx([families.text_loss(model, batch).item()], rel=0, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v2"])
+def test_fp32_residuals_train_as_fp32_does(family_model, corpus, name):
+    command = (*families.flags(family_model(name)), "--data-path", corpus, *STEP, "--train-iters", 2)
+    losses = pretrain(*command, "--bf16", "--fp32-residual-connection").series("loss")
+    assert losses == pytest.approx(pretrain(*command).series("loss"), abs=0.02)

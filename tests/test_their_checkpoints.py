@@ -327,5 +327,6 @@ def test_what_could_be_overwritten_or_misread_is_refused(their_model, corpus, tm
     converting = (*TO_HF, "--load-dir", checkpoint)
     assert_refused("convert", *converting, "--save-dir", folder, says="overwrites nothing")
     assert_refused("convert", *converting, "--save-dir", tmp_path / "hf", says="Give --hf-cfg-dir")
+    assert_refused("convert", "--load-dir", checkpoint, "--save-dir", tmp_path / "hf", says="Add --load-model-type mg")
     other = theirs.write_checkpoint(folder, tmp_path / "other", schedules_method="dualpipev")
     assert_refused("pretrain", *command, "--load", other, says="dualpipev")

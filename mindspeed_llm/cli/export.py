@@ -25,6 +25,7 @@ from mindspeed_llm.training.weights import Source, open_stored
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARD_MIB = 2048
+_NOTABLE_ROUNDING = 0.1
 
 
 class Hints(NamedTuple):
@@ -140,6 +141,7 @@ def write(
     output: str,
     *,
     dtype: str | None = None,
+    dtype_flag: str = "--dtype",
     adapter: bool = False,
     base: str | None = None,
     onto_original: bool = False,
@@ -154,5 +156,10 @@ def write(
     if adapter and exporter.adapter and exporter.adapter.quantization:
         console.say(
             "note: it was trained on a 4-bit base, so load its base in NF4 too. With double quantisation, or shards "
-            "off block edges, that gives slightly other codes; a merged export is exact."
+            "off block edges, that gives slightly other codes; a merged export in fp32 is exact."
+        )
+    if exporter.rounding_share > _NOTABLE_ROUNDING:
+        console.say(
+            f"note: rounding to 16 bits moved the merged weights by {exporter.rounding_share:.0%} of what the adapters "
+            f"did, so part of the fine-tune may be lost. {dtype_flag} fp32 keeps it all."
         )

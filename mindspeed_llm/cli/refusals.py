@@ -137,6 +137,9 @@ def refuse_combinations(arguments: Arguments) -> None:
     if own_layers and needs_flash_attention(args) and (flag := unsupported_attention_flag(args)):
         feature = "--multi-latent-attention" if args.multi_latent_attention else "--context-parallel-size"
         raise UserError(f"{'ALiBi' if args.alibi else feature} does not work with {flag}. Leave it out.")
+    takes_fp32_inputs = args.fast_path and args.normalization == "RMSNorm"
+    if args.fp32_residual_connection and (args.bf16 or args.fp16) and own_layers and not takes_fp32_inputs:
+        raise UserError("--fp32-residual-connection does not work with LayerNorm or --no-fast-path. Leave it out.")
     _refuse_ignored_rope_flags(arguments)
     if args.stage == "dpo" and args.num_experts and not args.loss_per_micro_batch:
         for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):

@@ -31,7 +31,7 @@ def files_for(flag: str, folder: Path) -> Iterator[Path]:
 def check_is_new(flag: str, name: str) -> Path:
     output = Path(name).expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{flag} {name} is not empty, and export overwrites nothing. Name a new folder.")
+        raise UserError(f"{flag} {name} is not empty, and this command overwrites nothing. Name a new folder.")
     return output
 
 

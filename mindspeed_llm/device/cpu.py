@@ -42,6 +42,7 @@ class Cpu(Device):
         return super().kernels() | {
             "attention": "torch's flash kernel, or products over tiles",
             "attention block": "torch's flash kernel",
+            **dict.fromkeys(("RMSNorm", "SwiGLU", "rotary"), "ours, in PyTorch"),
         }
 
     def _prepare(self) -> None:

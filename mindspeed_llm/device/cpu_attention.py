@@ -53,6 +53,7 @@ class TiledCausalAttention(torch.autograd.Function):
     """Over [batch, heads, sequence, width] tensors. Scores are in base 2, whose exponential is the quicker."""
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # Backward needs the very scores that `log_sums` came from.
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         groups = key.size(1)
         queries, keys, values = (
@@ -72,6 +73,7 @@ class TiledCausalAttention(torch.autograd.Function):
         return output
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors

@@ -70,6 +70,8 @@ class LinearNoTP(torch.nn.Linear):
             output = nf4.linear(input, self.weight)
         elif self.fp8_format:
             output = fp8.linear(input, self.weight, self.fp8_format)
+        elif input.itemsize > self.weight.itemsize:  # As under --fp32-residual-connection.
+            output = F.linear(input, self.weight.to(input.dtype))
         else:
             return F.linear(input, self.weight, self.bias)
         return output if self.bias is None else output + self.bias.to(output.dtype)

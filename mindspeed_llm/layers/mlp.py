@@ -7,6 +7,7 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.layers import rebuilding
 
 
 def is_plain_swiglu(config: Any) -> bool:
@@ -26,7 +27,6 @@ class SwiGLUMLP(MLP):
         if bias is not None:
             gate_and_up = gate_and_up + bias
         swiglu = device.current().swiglu
-        activation: Any = swiglu(gate_and_up)
-        # SwiGLU keeps its input anyway, so our linears can make theirs again from that.
-        activation.made_from = gate_and_up.detach(), swiglu
+        activation = swiglu(gate_and_up)
+        rebuilding.mark(activation, gate_and_up, swiglu)
         return self.linear_fc2(activation)

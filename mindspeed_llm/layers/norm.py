@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.layers import rebuilding
 from mindspeed_llm.layers.main_grad import main_grad_of
 
 
@@ -27,10 +28,9 @@ class RMSNorm(torch.nn.Module):
         sum_gradients_over_tensor_ranks(self, config.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Any = self._normalized(x)
-        # FSDP may have freed the weight by then.
-        if output.requires_grad and (main_grad_of(self.weight) is not None or not self.weight.requires_grad):
-            output.made_from = x.detach(), self._normalized  # The norm keeps its input, so our linears need no more.
+        output = self._normalized(x)
+        if main_grad_of(self.weight) is not None or not self.weight.requires_grad:  # FSDP may free it before backward.
+            rebuilding.mark(output, x, self._normalized)
         return output
 
     def _normalized(self, x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import device
+from mindspeed_llm.layers import rebuilding
 from mindspeed_llm.layers.main_grad import main_grad_of, placeholder_grad
 
 
@@ -97,7 +98,7 @@ class _ParallelLinear(torch.autograd.Function):
         output_dtype: torch.dtype | None,
         slices: int,
     ) -> Tensor:
-        source, ctx.rebuild = getattr(x, "made_from", (x, None))
+        source, ctx.rebuild = rebuilding.what_to_keep(x)
         ctx.save_for_backward(source if weight.requires_grad else None, weight)
         ctx.parameter, ctx.input_dtype, ctx.exchange = weight, x.dtype, exchange
         x = exchange.start_gathering(x)()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import device
+from mindspeed_llm.layers import rebuilding
 from mindspeed_llm.layers.parallel_linear import Exchange, FastColumnParallelLinear
 from mindspeed_llm.peft.adapter import joined
 
@@ -67,7 +68,7 @@ class _AdaptedLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, down: Tensor | None, up: Tensor | None, kept: Tensor | None, frozen: _Frozen
     ) -> Tensor:
         kernels = device.current()
-        source, ctx.rebuild = getattr(x, "made_from", (x, None))
+        source, ctx.rebuild = rebuilding.what_to_keep(x)
         ctx.frozen = frozen
         x = frozen.exchange.start_gathering(x)()
         rows, weight = x.reshape(-1, x.size(-1)).to(kernels.product_dtype(x.dtype)), frozen.dense().to(x.dtype)

@@ -30,6 +30,8 @@ def run(options: Namespace) -> None:
     if options.load_model_type == "hf":
         if options.save_model_type == "hf" or options.lora_load:
             raise UserError("a Hugging Face model converts only to mg, with no adapters. Use --load-model-type mg.")
+        if Path(options.load_dir, TRACKER).is_file() and not Path(options.load_dir, "config.json").is_file():
+            raise UserError(f"--load-dir {options.load_dir} is a checkpoint. Add --load-model-type mg.")
         with staging.whole_or_nothing("--save-dir", options.save_dir) as folder:
             _write_checkpoint(options, HfModel(options.load_dir), folder)
     elif options.save_model_type == "hf":
@@ -79,7 +81,15 @@ def _write_model(options: Namespace, folder: str) -> None:
             f"--lora-r and --lora-alpha contradict {checkpoint.folder}, which was trained with {own.rank} and "
             f"{own.alpha:g}. Leave them out."
         )
-    export.write(exporter, "--save-dir", folder, dtype=options.params_dtype, adapter=options.save_lora_to_hf, base=base)
+    export.write(
+        exporter,
+        "--save-dir",
+        folder,
+        dtype=options.params_dtype,
+        dtype_flag="--params-dtype",
+        adapter=options.save_lora_to_hf,
+        base=base,
+    )
 
 
 def _write_checkpoint(options: Namespace, hf_model: HfModel, folder: Path) -> None:
