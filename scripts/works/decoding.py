@@ -27,14 +27,25 @@ def ours(batch: int, setup: Setup) -> Figures:
     return Figures(seconds, batch * NEW_TOKENS)
 
 
-def transformers(batch: int, setup: Setup) -> Figures:
-    model = peers.load(setup).eval()
+def transformers(batch: int, setup: Setup, *, compiled: bool = False) -> Figures:
+    from transformers import CompileConfig
+
+    model = peers.load_for_decoding(setup, batch)
     prompts = _prompts(batch).to(model.device)
     given = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    if compiled:
+        compiling = CompileConfig(mode="default") if model.device.type == "cpu" else CompileConfig()
+        compiling._compile_all_devices = True  # Or a CPU is left out.
+        given |= {"cache_implementation": "static", "compile_config": compiling}
     seconds = median_seconds(partial(model.generate, prompts, max_new_tokens=NEW_TOKENS, **given), setup.repeats)
     return Figures(seconds, batch * NEW_TOKENS)
 
 
 WORKS: dict[str, Cases] = {
-    f"decode{batch}": {OURS: partial(ours, batch), "transformers": partial(transformers, batch)} for batch in (1, 8)
+    f"decode{batch}": {
+        OURS: partial(ours, batch),
+        "transformers": partial(transformers, batch),
+        "transformers, compiled": partial(transformers, batch, compiled=True),
+    }
+    for batch in (1, 8)
 }

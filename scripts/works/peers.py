@@ -5,9 +5,11 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +19,24 @@ from works.measuring import RANK, Setup
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 _BLOCK_ELEMENTS = 2**23
 _FEW_ROWS = 4  # Up to here, torch's own product is the faster.
+
+
+class _LinearForOneText(torch.nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.size(1) <= _FEW_ROWS:
+            return F.linear(x, self.weight, self.bias)
+        return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float()).to(x.dtype)
+
+
+def load_for_decoding(setup: Setup, batch: int) -> Any:
+    """With one text, only the prompt gains by widening, and replaced kernels would slow every later token."""
+    if batch > 1 or not _widens(setup):
+        return load(setup).eval()
+    model = load(replace(setup, widens_peers=False)).eval()
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _LinearForOneText
+    return model
 
 
 def load(setup: Setup, *, four_bits: bool = False) -> Any:
@@ -76,8 +96,12 @@ def widen_products(setup: Setup) -> None:
 
     Tensors stay in bf16. The kernels are replaced for the whole process, so compiled code gets them too.
     """
-    if setup.widens_peers and device.current().product_dtype(setup.dtype) != setup.dtype:
+    if _widens(setup):
         _widened_kernels()
+
+
+def _widens(setup: Setup) -> bool:
+    return setup.widens_peers and device.current().product_dtype(setup.dtype) != setup.dtype
 
 
 @functools.cache
