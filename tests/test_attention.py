@@ -76,6 +76,28 @@ def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
         assert relative_error(ours, reference) <= 2 * relative_error(theirs, reference)
 
 
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_short_bf16_attention_is_as_near_as_plain_attention_with_either_kernel(monkeypatch, has_amx):
+    monkeypatch.setattr(CPU, "product_dtype", lambda dtype: dtype)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, 101, 8, requires_grad=True) for heads in (6, 2, 2)]
+    grad, rule = torch.randn(2, 6, 101, 8), AttentionRule(scale=0.3)
+
+    def results(attend, dtype):
+        output = attend(*(tensor.to(dtype) for tensor in inputs), rule).float()
+        return [output, *torch.autograd.grad(output, inputs, grad)]
+
+    def plain(query, key, value, rule):
+        return plain_weights(query, key, rule) @ value.repeat_interleave(3, 1)
+
+    with torch.profiler.profile() as profile:
+        actual = results(CPU.attention, torch.bfloat16)
+    assert ("WidenedFlashAttention" in {event.name for event in profile.events()}) != has_amx
+    for ours, theirs, exact in zip(actual, results(plain, torch.bfloat16), results(plain, torch.float32), strict=True):
+        assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact)
+
+
 def test_dropout_is_unbiased_and_backward_sees_the_same_draws(monkeypatch):
     monkeypatch.setattr(CPU, "piece_bytes", 1)
     torch.manual_seed(0)

@@ -81,7 +81,7 @@ class Cpu(Device):
             causal = rule.causal and query.size(2) > 1
             if causal and cpu_attention.suits_tiles(query.size(2)):
                 return cpu_attention.TiledCausalAttention.apply(query, key, value, rule.scale)
-            if self.product_dtype(query.dtype) != query.dtype:
+            if self.product_dtype(query.dtype) != query.dtype or (causal and cpu_attention.gains_by_widening(query)):
                 return cpu_attention.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
         return super()._flash_attention(query, key, value, rule)
 

@@ -165,13 +165,14 @@ class _Pass:
 
     def run(self, grads: _Gradients | None) -> Tensor:
         losses = self.hidden.new_empty(len(self.hidden), dtype=torch.float32)
-        # One allocation serves every chunk; without gradients there is nothing to keep.
-        store = self.hidden.new_empty(self.longest * self.head.real_rows) if grads else None
+        # It serves every chunk. In one block, a CPU would map it afresh at each step, and fault on every page.
+        sizes = (self.longest * (part.stop - part.start) for part in self.parts)
+        store = [self.hidden.new_empty(size) for size in sizes] if grads else None
         for chunk in self.chunks:
             losses[chunk] = self._run_chunk(chunk, grads, store)
         return losses
 
-    def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: Tensor | None) -> Tensor:
+    def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: list[Tensor] | None) -> Tensor:
         x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
         tokens, exponentiate = len(x), self.kernels.loss_steps.exponentiate
         # Allocated up front: small tensors that outlive large ones fragment a CPU's heap.
@@ -180,7 +181,7 @@ class _Pass:
         for number, part in enumerate(self.parts):
             index, inside = _locate(columns, part)
             bias = None if self.bias is None else self.bias[part]
-            piece = None if store is None else _piece_of(store, part, tokens)
+            piece = None if store is None else _piece_of(store[number], part, tokens)
             products = self.kernels.matmul(
                 x, self.weight[part].t(), out=piece if self.kernels.fuses_loss_steps else None
             )
@@ -209,7 +210,7 @@ class _Pass:
         self,
         x: Tensor,
         chunk: slice,
-        store: Tensor,
+        store: list[Tensor],
         peaks: Tensor,
         log_sum: Tensor,
         target: Tensor,
@@ -223,7 +224,7 @@ class _Pass:
         factors = peaks.sub_(log_sum[:, None]).exp_().mul_(scale[:, None])
         for number, part in enumerate(self.parts):
             index, inside = _locate(self.columns[chunk], part)
-            piece = _piece_of(store, part, len(x)).to(self.dtype)
+            piece = _piece_of(store[number], part, len(x)).to(self.dtype)
             self.kernels.loss_steps.to_gradient(piece, factors[number], index, inside, at_label)
             if grads.hidden is not None:
                 self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
@@ -233,8 +234,8 @@ class _Pass:
                 grads.bias[part] += piece.sum(0, dtype=torch.float32)
 
 
-def _piece_of(store: Tensor, part: slice, tokens: int) -> Tensor:
-    return store[tokens * part.start : tokens * part.stop].view(tokens, -1)
+def _piece_of(room: Tensor, part: slice, tokens: int) -> Tensor:
+    return room[: tokens * (part.stop - part.start)].view(tokens, -1)
 
 
 def _locate(columns: Tensor, part: slice) -> tuple[Tensor, Tensor]:
