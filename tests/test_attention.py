@@ -79,6 +79,7 @@ def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
 @pytest.mark.parametrize("has_amx", [False, True])
 def test_short_bf16_attention_is_as_near_as_plain_attention_with_either_kernel(monkeypatch, has_amx):
     monkeypatch.setattr(CPU, "product_dtype", lambda dtype: dtype)
+    monkeypatch.setattr("mindspeed_llm.device.cpu._is_x86", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, 101, 8, requires_grad=True) for heads in (6, 2, 2)]

@@ -125,6 +125,7 @@ def test_a_few_rows_times_a_large_weight(dtype, rows):
         x, weight = torch.randn(rows, 500).to(dtype), torch.randn(9001, 500).to(dtype)
         actual = device.current().few_rows_linear(x, weight)
         assert actual.dtype == dtype
+        assert torch.backends.mkldnn.enabled
         assert relative_error(actual, x.double() @ weight.double().t()) < 3 * torch.finfo(dtype).eps
 
     on_ranks(check)

@@ -121,6 +121,10 @@ class Device(ABC):
         """The type in which matrices of `dtype` are multiplied fastest, with no loss of precision."""
         return dtype
 
+    def attention_dtype(self, key: Tensor) -> torch.dtype:
+        """The same for attention over these [batch, heads, sequence, width] keys."""
+        return self.product_dtype(key.dtype)
+
     def matmul(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """`a @ b` for matrices, written to `out` if given, and otherwise returned in the product type."""
         dtype = self.product_dtype(a.dtype)

@@ -15,6 +15,7 @@ from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device, equally_wide
 
 _FEW_ROWS = 3  # Up to here, widening a 16-bit weight costs more than it saves.
+_FEW_KEYS = 384  # Below this, AVX-512's bf16 products take longer to set up than they save.
 _WIDENED_AT_ONCE = 2**21  # Elements that stay in the cache until their product.
 
 
@@ -67,9 +68,16 @@ class Cpu(Device):
             return torch.float32
         return dtype
 
+    def attention_dtype(self, key: Tensor) -> torch.dtype:
+        if key.dtype == torch.bfloat16 and key.size(2) < _FEW_KEYS and _is_x86():
+            return self.product_dtype(key.dtype) if torch.cpu._is_amx_tile_supported() else torch.float32
+        return super().attention_dtype(key)
+
     def few_rows_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.dtype == torch.float32:
             return cpu_kernels.weight_first_linear(x, weight)
+        if len(x) == 1 and _is_x86():
+            return cpu_kernels.one_row_linear(x, weight)
         if len(x) <= _FEW_ROWS or self.product_dtype(x.dtype) == x.dtype:
             return super().few_rows_linear(x, weight)
         wide, blocks = x.float(), weight.split(64 * max(1, _WIDENED_AT_ONCE // (64 * weight.size(1))))
@@ -81,7 +89,7 @@ class Cpu(Device):
             causal = rule.causal and query.size(2) > 1
             if causal and cpu_attention.suits_tiles(query.size(2)):
                 return cpu_attention.TiledCausalAttention.apply(query, key, value, rule.scale)
-            if self.product_dtype(query.dtype) != query.dtype or (causal and cpu_attention.gains_by_widening(query)):
+            if self.attention_dtype(key) != query.dtype:
                 return cpu_attention.WidenedFlashAttention.apply(query, key, value, causal, rule.scale)
         return super()._flash_attention(query, key, value, rule)
 
@@ -122,8 +130,13 @@ def _suits_flash_block(query: Tensor, key: Tensor, rule: AttentionRule) -> bool:
 
 
 @functools.cache
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+@functools.cache
 def _multiplies_bf16() -> bool:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if _is_x86():
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 

@@ -21,12 +21,6 @@ def suits_tiles(length: int) -> bool:
     return length in _TILED_LENGTHS and torch.get_num_threads() <= _MOST_THREADS
 
 
-def gains_by_widening(query: Tensor) -> bool:
-    """Even with AVX-512's bf16 products, the 16-bit kernel takes up to twice as long over short sequences."""
-    is_short = query.size(2) < _TILED_LENGTHS.start
-    return query.dtype == torch.bfloat16 and is_short and not torch.cpu._is_amx_tile_supported()
-
-
 class WidenedFlashAttention(torch.autograd.Function):
     """Torch's flash attention computed in fp32, with only the 16-bit tensors kept for backward."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -40,6 +41,16 @@ def weight_first_linear(x: Tensor, weight: Tensor) -> Tensor:
     parts = math.gcd(torch.get_num_threads(), len(weight))
     products = torch.bmm(weight.view(parts, -1, weight.size(1)), x.t().expand(parts, -1, -1))
     return products.view(len(weight), -1).t().contiguous()
+
+
+def one_row_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """With torch's own 16-bit kernel. oneDNN would take it over, repack the weight, and be twice as slow."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return F.linear(x, weight)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def l2_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -107,7 +107,7 @@ def _with_room(used: Tensor, columns: int) -> Tensor:
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, rule: AttentionRule) -> Tensor:
     """Plain products: flash kernels gain little on one query, and some would be built anew for every length."""
-    if (dtype := device.current().product_dtype(query.dtype)) != query.dtype:
+    if (dtype := device.current().attention_dtype(keys)) != query.dtype:
         return _attend(query.to(dtype), keys.to(dtype), values.to(dtype), hidden, rule).to(query.dtype)
     scores = (query * rule.scale) @ keys.mT
     if rule.softcap is not None:

@@ -30,7 +30,7 @@ def ours(batch: int, setup: Setup) -> Figures:
 def transformers(batch: int, setup: Setup, *, compiled: bool = False) -> Figures:
     from transformers import CompileConfig
 
-    model = peers.load_for_decoding(setup, batch)
+    model = peers.load_for_decoding(setup, batch, compiled=compiled)
     prompts = _prompts(batch).to(model.device)
     given = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     if compiled:

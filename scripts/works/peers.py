@@ -23,17 +23,18 @@ _FEW_ROWS = 4  # Up to here, torch's own product is the faster.
 
 class _LinearForOneText(torch.nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if x.size(1) <= _FEW_ROWS:
-            return F.linear(x, self.weight, self.bias)
-        return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float()).to(x.dtype)
+        if x.size(1) == 1 and self.bias is None:
+            return device.current().few_rows_linear(x[0], self.weight)[None]
+        wide = device.current().product_dtype(x.dtype)
+        return F.linear(x.to(wide), self.weight.to(wide), None if self.bias is None else self.bias.to(wide)).type_as(x)
 
 
-def load_for_decoding(setup: Setup, batch: int) -> Any:
-    """With one text, only the prompt gains by widening, and replaced kernels would slow every later token."""
-    if batch > 1 or not _widens(setup):
+def load_for_decoding(setup: Setup, batch: int, *, compiled: bool) -> Any:
+    """With one text on a CPU, the linears multiply as ours do. Replaced kernels would slow every token."""
+    if batch > 1 or not setup.widens_peers or device.current().name != "cpu":
         return load(setup).eval()
     model = load(replace(setup, widens_peers=False)).eval()
-    for module in model.modules():
+    for module in () if compiled else model.modules():
         if type(module) is torch.nn.Linear:
             module.__class__ = _LinearForOneText
     return model
