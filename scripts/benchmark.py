@@ -104,7 +104,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="another Llama")
     parser.add_argument("--large", action="store_true", help="a random 1B Llama on 2 x 2,048 tokens; downloads nothing")
     parser.add_argument("--fp32", action="store_true", help="instead of bf16")
-    parser.add_argument("--stock-peers", action="store_true", help="never widen the peers' products")
+    parser.add_argument("--stock-peers", action="store_true", help="do not give the peers our way to multiply")
     parser.add_argument("--eager-peers", action="store_true", help="leave the compiled peers out")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
     parser.add_argument("--case", help=argparse.SUPPRESS)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 ROW, TOP, LEFT, PANEL, GAP = 30, 56, 270, 210, 70
+FULL_MEMORY = 130  # Per cent of the peer's, at the panel's right edge.
 
 
 def table(heading: str) -> list[dict[str, str]]:
@@ -58,8 +59,8 @@ def lines() -> Iterator[str]:
         yield from bar(LEFT, top, speed, number(target["Speed"]), fastest, f"{speed:.2f} x")
         if target["Memory"]:  # A target against another peer has no mark.
             mark = None if " of " in target["Memory"] else number(target["Memory"])
-            yield from bar(second, top, number(peer["Our memory"]), mark, 125, peer["Our memory"])
-    for place in (LEFT + PANEL / fastest, second + PANEL / 1.25):
+            yield from bar(second, top, number(peer["Our memory"]), mark, FULL_MEMORY, peer["Our memory"])
+    for place in (LEFT + PANEL / fastest, second + PANEL * 100 / FULL_MEMORY):
         yield f'<path d="M{place:.0f} {TOP}V{bottom}" stroke="#111" stroke-dasharray="3"/>'
     yield f'<text x="{LEFT}" y="{bottom + 22}" fill="#555">Dashed: the fastest peer. Orange: our target.</text>'
     yield "</svg>"
