@@ -28,7 +28,9 @@ from tests.support.commands import (
     succeed,
 )
 
-SAMPLES = ("--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.PLAIN_ADAM)
+# One weight's first gradient is 2e-8. At Adam's default epsilon, 1e-8, its rounding moves that weight by 3e-5.
+ADAM = (*tuning.PLAIN_ADAM, "--adam-eps", 1e-6)
+SAMPLES = ("--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0", *ADAM)
 LAYOUTS = {"one_rank": (1, ()), "tp2-sp": (2, (*TP2, *SP)), "pp2": (2, PP2), "dp2": (2, SHARDED)}
 FUSED = {"npu_fusion_attention", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "aten::_fused_adamw_", "hccl"}
 
