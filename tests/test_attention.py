@@ -76,6 +76,23 @@ def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
         assert relative_error(ours, reference) <= 2 * relative_error(theirs, reference)
 
 
+def test_tiles_round_bf16_only_once_and_leave_the_precision_setting_alone():
+    torch.manual_seed(0)
+    *inputs, grad = (torch.randn(2, heads, 449, 64).bfloat16() for heads in (9, 3, 3, 9))
+    rule, setting = AttentionRule(scale=0.125), torch.backends.mkldnn.matmul.fp32_precision
+
+    def results(attend, dtype):
+        tensors = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+        output = attend(*tensors)
+        return output.detach(), *torch.autograd.grad(output, tensors[2], grad.to(dtype))
+
+    actual = results(lambda *tensors: cpu_attention.TiledCausalAttention.apply(*tensors, rule.scale), torch.bfloat16)
+    exact = results(lambda q, k, v: plain_weights(q, k, rule) @ v.repeat_interleave(3, 1), torch.float32)
+    for ours, reference in zip(actual, exact, strict=True):
+        assert relative_error(ours.float(), reference) <= 1.02 * relative_error(reference.bfloat16().float(), reference)
+    assert torch.backends.mkldnn.matmul.fp32_precision == setting
+
+
 @pytest.mark.parametrize("has_amx", [False, True])
 def test_short_bf16_attention_is_as_near_as_plain_attention_with_either_kernel(monkeypatch, has_amx):
     monkeypatch.setattr(CPU, "product_dtype", lambda dtype: dtype)

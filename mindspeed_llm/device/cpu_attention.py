@@ -4,6 +4,8 @@ Torch's flash kernel takes 512 keys at a time, so at middling lengths a third or
 There, plain products over narrow tiles are faster.
 """
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -62,11 +64,12 @@ class TiledCausalAttention(torch.autograd.Function):
             _folded(value, groups),
         )
         outputs, log_sums = torch.empty_like(queries), queries.new_empty(*queries.shape[:2], 1)
-        for rows, seen, scores in _tiles(queries, keys):
-            peaks = scores.amax(2, keepdim=True)
-            sums = scores.sub_(peaks).exp2_().sum(2, keepdim=True)
-            torch.div(torch.bmm(scores, values[seen]), sums, out=outputs[rows])
-            torch.add(sums.log2_(), peaks, out=log_sums[rows])
+        with _fastest_products(query, key):
+            for rows, seen, scores in _tiles(queries, keys):
+                peaks = scores.amax(2, keepdim=True)
+                sums = scores.sub_(peaks).exp2_().sum(2, keepdim=True)
+                torch.div(torch.bmm(scores, values[seen]), sums, out=outputs[rows])
+                torch.add(sums.log2_(), peaks, out=log_sums[rows])
         output = _unfolded(outputs, query)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.scale = scale
@@ -83,13 +86,33 @@ class TiledCausalAttention(torch.autograd.Function):
         queries *= ctx.scale * _LOG2_E
         along_output = outputs.mul_(grads).sum(2, keepdim=True)
         grad_queries, grad_keys, grad_values = outputs, torch.zeros_like(keys), torch.zeros_like(values)
-        for rows, seen, scores in _tiles(queries, keys):
-            weights = scores.sub_(log_sums[rows]).exp2_()
-            slopes = torch.bmm(grads[rows], values[seen].mT).sub_(along_output[rows]).mul_(weights)
-            grad_values[seen].add_(torch.bmm(weights.mT, grads[rows]))
-            grad_keys[seen].add_(torch.bmm(slopes.mT, queries[rows]), alpha=1 / _LOG2_E)
-            torch.mul(torch.bmm(slopes, keys[seen]), ctx.scale, out=grad_queries[rows])
+        with _fastest_products(query, key):
+            for rows, seen, scores in _tiles(queries, keys):
+                weights = scores.sub_(log_sums[rows]).exp2_()
+                slopes = torch.bmm(grads[rows], values[seen].mT).sub_(along_output[rows]).mul_(weights)
+                grad_values[seen].add_(torch.bmm(weights.mT, grads[rows]))
+                grad_keys[seen].add_(torch.bmm(slopes.mT, queries[rows]), alpha=1 / _LOG2_E)
+                torch.mul(torch.bmm(slopes, keys[seen]), ctx.scale, out=grad_queries[rows])
         return _unfolded(grad_queries, query), _unfolded(grad_keys, key), _unfolded(grad_values, value), None
+
+
+@functools.cache
+def _blas_is_half_speed() -> bool:
+    """As on Zen 5, whose whole AVX-512 units MKL leaves half idle. AMX and AVX10.2 could really round to bf16."""
+    has: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_zen5 = has.get("avx512_bf16") and has.get("avx512_vp2intersect")
+    return bool(is_zen5) and not (has.get("amx_tile") or has.get("avx10_2"))
+
+
+@contextlib.contextmanager
+def _fastest_products(query: Tensor, key: Tensor) -> Iterator[None]:
+    """Allowing bf16 hands fp32 products to oneDNN, which keeps them in fp32. It gains only on grouped heads' tiles."""
+    with contextlib.ExitStack() as restoring:
+        if query.dtype == torch.bfloat16 and query.size(1) > key.size(1) and _blas_is_half_speed():
+            products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            restoring.callback(setattr, products, "fp32_precision", products.fp32_precision)
+            products.fp32_precision = "bf16"
+        yield
 
 
 def _tiles(queries: Tensor, keys: Tensor) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice], Tensor]]:
