@@ -28,9 +28,7 @@ from tests.support.commands import (
     succeed,
 )
 
-# One weight's first gradient is 2e-8. At Adam's default epsilon, 1e-8, its rounding moves that weight by 3e-5.
-ADAM = (*tuning.PLAIN_ADAM, "--adam-eps", 1e-6)
-SAMPLES = ("--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0", *ADAM)
+SAMPLES = ("--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.STEADY_ADAM)
 LAYOUTS = {"one_rank": (1, ()), "tp2-sp": (2, (*TP2, *SP)), "pp2": (2, PP2), "dp2": (2, SHARDED)}
 FUSED = {"npu_fusion_attention", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "aten::_fused_adamw_", "hccl"}
 
@@ -177,7 +175,8 @@ def family_job(folder, job, corpus, chats):
     ],
 )
 def test_families_in_bf16_follow_the_cpu(accelerator, on_cpu, family_model, corpus, chats, name, job, ranks, layout):
-    command = (*family_job(family_model(name), job, corpus, chats), "--bf16", *layout)
+    # In bf16 the devices send a few tokens to different experts, and in a small batch each of those weighs too much.
+    command = (*family_job(family_model(name), job, corpus, chats), "--bf16", "--global-batch-size", 8, *layout)
     actual = accelerator.succeed(*command, ranks=ranks)
     expected = on_cpu(*command)[0] if ranks == 1 else succeed(*command, ranks=ranks)
     for key in ("loss", "grad_norm", "validation_loss"):

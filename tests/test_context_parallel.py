@@ -35,7 +35,7 @@ from tests.support.commands import (
 )
 from tests.support.ranks import config, on_ranks
 
-TUNING = ("--global-batch-size", 8, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.PLAIN_ADAM)
+TUNING = ("--global-batch-size", 8, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.STEADY_ADAM)
 LAYOUTS = {
     "ring": (2, RING),
     "ulysses": (2, ULYSSES),

@@ -28,7 +28,7 @@ from tests.support.commands import (
 )
 
 # An epoch is three steps of chats or two of pairs, and ends with a short batch.
-RUN = ("--global-batch-size", 8, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.PLAIN_ADAM, "--train-iters", 4)
+RUN = ("--global-batch-size", 8, "--micro-batch-size", 2, "--split", "80,20,0", *tuning.STEADY_ADAM, "--train-iters", 4)
 BLOCK_RECOMPUTE = ("--recompute-granularity", "full", "--recompute-method", "block", "--recompute-num-layers", 1)
 OVERLAPPED = (*SHARDED, "--overlap-grad-reduce", "--overlap-param-gather", "--ddp-bucket-size", 1000)
 LAYOUTS = {
