@@ -14,6 +14,7 @@ FORMAT_VERSION = 3
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RUN_CONFIG = "run_config.yaml"
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml's is several times as fast.
 _KEY = "mindspeed_llm"
 
 
@@ -102,7 +103,7 @@ def read_record(flag: str, path: Path) -> RunRecord | None:
     if not file.is_file():
         return None
     try:
-        stored = (yaml.safe_load(file.read_bytes())["model"].get("extra_checkpoint_metadata") or {}).get(_KEY)
+        stored = (yaml.load(file.read_bytes(), _SAFE_LOADER)["model"].get("extra_checkpoint_metadata") or {}).get(_KEY)
         if stored is None:
             return None
         if stored["format_version"] > FORMAT_VERSION:
