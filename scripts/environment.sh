@@ -37,6 +37,13 @@ fetched_python() {
     return 1
 }
 
+# uv takes a third of pip's time, but does not know a mirror that only pip's settings name.
+install_packages() {
+    command -v uv >/dev/null && uv pip install --python "$venv/bin/python" "$@" && return
+    "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
+    "$venv/bin/python" -m pip install --no-compile "$@"
+}
+
 if ! is_recent "$venv/bin/python"; then
     if [ -e "$venv" ]; then
         echo "error: $venv does not hold a working Python 3.12 or later. Move it away, and run this again." >&2
@@ -53,8 +60,7 @@ fi
 
 if ! cmp -s "$root/pyproject.toml" "$venv/installed-pyproject.toml"; then
     echo "Installing into ${venv##*/}. The first time, PyTorch makes this a download of several GB."
-    "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
-    "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root[test]" ${pinned:+"$pinned"}
+    install_packages --quiet --editable "$root[test]" ${pinned:+"$pinned"}
     # Compiling only what is imported saves minutes.
     MINDSPEED_LLM_DEVICE=cpu "$venv/bin/python" -c \
         'import mindspeed_llm.cli.jobs, megatron.core.tokenizers.text.libraries, peft' >/dev/null 2>&1 || true

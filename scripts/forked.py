@@ -16,7 +16,7 @@ for _name in ("mindspeed_llm.cli.jobs", "megatron.core.tokenizers.text.libraries
     importlib.import_module(_name)
 commands, forking, tiny = (importlib.import_module(f"tests.support.{name}") for name in ("commands", "forking", "tiny"))
 forking.TIMEOUT_SECONDS = 3600
-forking.parse_flags_once()
+forking.warm_up()
 
 
 def resident_mib(field: str = "VmRSS") -> float:

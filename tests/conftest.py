@@ -14,7 +14,7 @@ import mindspeed_llm.cli.jobs  # noqa: F401
 from mindspeed_llm.layers import nf4
 from tests.support import families, theirs, tiny, tuning
 from tests.support.accelerator import Accelerator
-from tests.support.forking import parse_flags_once
+from tests.support.forking import warm_up
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,7 +24,7 @@ def _warm_process(tmp_path_factory):
 
     nf4.quantize(torch.ones(1, 64))  # Imports bitsandbytes the way that fetches nothing, before any oracle does.
 
-    parse_flags_once()
+    warm_up()
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

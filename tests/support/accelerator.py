@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.forking import fork_ranks, parse_flags_once
+from tests.support.forking import fork_ranks, warm_up
 
 ROOT = Path(__file__).parents[2]
 REAL = os.environ.get("TEST_ACCELERATOR")
@@ -76,7 +76,7 @@ def _serve():
         for name in ("mindspeed_llm.cli.jobs", "megatron.core.tokenizers.text.libraries", "torch.utils.tensorboard"):
             importlib.import_module(name)
         importlib.import_module("mindspeed_llm.layers.nf4")._bitsandbytes()
-        parse_flags_once()
+        warm_up()
 
     for line in sys.stdin:
         request = json.loads(line)

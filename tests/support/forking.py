@@ -1,7 +1,9 @@
 """Running a function on several ranks, forked from a warm process."""
 
 import contextlib
+import functools
 import gc
+import importlib.metadata
 import os
 import signal
 import socket
@@ -22,8 +24,14 @@ class Outcome:
     stderr: str
 
 
-def parse_flags_once():
-    """Megatron parses its own source for each flag's help, which would be a quarter of every tiny run."""
+def warm_up():
+    """Do once what would be a third of every tiny run."""
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+    _parse_flags_once()
+
+
+def _parse_flags_once():
+    """Megatron parses its own source for each flag's help."""
     from megatron.training.argument_utils import ArgumentGroupFactory
 
     from mindspeed_llm.cli import model_flags
