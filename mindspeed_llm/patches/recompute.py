@@ -83,6 +83,13 @@ def checkpoint_backward_wrapper(original: Callable[..., Any]) -> Callable[..., A
     return backward
 
 
+def _refill_storage(released: Tensor, rebuilt: Tensor) -> None:
+    """Through the storage, so that every view of it sees the values, and autograd sees no write."""
+    storage, source = released.untyped_storage(), rebuilt.untyped_storage()
+    storage.resize_(source.nbytes())
+    storage.copy_(source)
+
+
 _MODULE = "megatron.core.activation_policy.recompute.checkpointing"
 
 PATCHES = (
@@ -112,5 +119,14 @@ PATCHES = (
         signature="ctx, args",
         why="Under pipelining, other micro-batches change the packed lengths before this one is recomputed.",
         until="Nothing reads the packed lengths from a global.",
+    ),
+    Patch(
+        name="recompute-without-a-compiler",
+        target=f"{_MODULE}:_get_share_storage",
+        action="replace",
+        using=lambda: _refill_storage,
+        signature="",
+        why="`--recompute-modules` would build C++ in the first backward, which takes a minute, a compiler and ninja.",
+        until="Megatron shares a storage through torch's own calls.",
     ),
 )
