@@ -1,5 +1,5 @@
 # Sourced by the other scripts. Creates .venv if need be, installs the project in it, and puts it on PATH.
-# A script may first set `venv_name` to another folder, and `pinned` to one more requirement.
+# A script may first set `venv_name` to another folder, and `pinned` to an array of more requirements.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/${venv_name:-.venv}
@@ -60,7 +60,7 @@ fi
 
 if ! cmp -s "$root/pyproject.toml" "$venv/installed-pyproject.toml"; then
     echo "Installing into ${venv##*/}. The first time, PyTorch makes this a download of several GB."
-    install_packages --quiet --editable "$root[test]" ${pinned:+"$pinned"}
+    install_packages --quiet --editable "$root[test]" ${pinned[@]+"${pinned[@]}"}
     # Compiling only what is imported saves minutes.
     MINDSPEED_LLM_DEVICE=cpu "$venv/bin/python" -c \
         'import mindspeed_llm.cli.jobs, megatron.core.tokenizers.text.libraries, peft' >/dev/null 2>&1 || true
