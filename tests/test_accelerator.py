@@ -23,6 +23,7 @@ from tests.support.commands import (
     ULYSSES,
     assert_same_gradients,
     assert_same_run,
+    grid,
     joined,
     long,
     succeed,
@@ -68,14 +69,7 @@ def on_cpu(tmp_path_factory):
 IN_CI = {"one_rank": ("pretrain", "qlora"), "tp2-sp": ("packed",), "pp2": ("pretrain",), "dp2": ("qlora",)}
 
 
-@pytest.mark.parametrize(
-    ("layout", "job"),
-    [
-        (each, job) if job in IN_CI[each] else long(each, job)
-        for each in LAYOUTS
-        for job in ("pretrain", "packed", "qlora")
-    ],
-)
+@pytest.mark.parametrize(("layout", "job"), grid(IN_CI, ("pretrain", "packed", "qlora")))
 def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path, job, layout):
     ranks, flags = LAYOUTS[layout]
     command = (*jobs[job], *flags, "--save", tmp_path)
@@ -94,9 +88,9 @@ def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path,
 @pytest.mark.parametrize(
     ("job", "flags"),
     [
-        ("dpo", ()),
+        long("dpo", ()),
         ("packed", (*RECOMPUTE, "--window-size", "5,0", "--window-attn-skip-freq", 2)),
-        ("pretrain", ("--reset-attention-mask", "--window-size", "9,0", "--embed-layernorm")),
+        long("pretrain", ("--reset-attention-mask", "--window-size", "9,0", "--embed-layernorm")),
         ("pretrain", ("--no-fast-path", "--exit-signal-handler")),
     ],
     ids=["dpo", "window", "mask", "megatron"],
@@ -199,7 +193,7 @@ PROMPTS = [word for text in tiny.texts(3, seed=4) for word in ("--prompt", text)
     ("name", "ranks", "flags"),
     [
         pytest.param("gemma2", 1, ("--top-p", 0.9, "--repetition-penalty", 1.2), id="one_rank-sampled"),
-        pytest.param("deepseek_v3", 4, (*TP2, *SP, *PP2, "--num-beams", 2), id="tp2-pp2-beams"),
+        pytest.param("deepseek_v3", 4, (*TP2, *SP, *PP2, "--num-beams", 2), id="tp2-pp2-beams", marks=pytest.mark.long),
         *(
             pytest.param(name, 1, flags, id=f"one_rank-generating-{name}", marks=pytest.mark.long)
             for name, flags in {
@@ -236,7 +230,8 @@ ValidationSchedule.on_train_end = check
 """
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(SP, marks=pytest.mark.long)], ids=["tp2", "tp2-sp"])
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [(), SP], ids=["tp2", "tp2-sp"])
 def test_dropout_keeps_replicas_equal_and_resumes(accelerator, llama, corpus, tmp_path, flags):
     command = ("pretrain", *SCRATCH_MODEL, *ROPE, "--tokenizer-model", llama, "--data-path", corpus, *SHORT_RUN)
     command += (
@@ -257,6 +252,7 @@ def test_dropout_keeps_replicas_equal_and_resumes(accelerator, llama, corpus, tm
     assert_same_run(joined(first, accelerator.succeed(*command, "--save", tmp_path, ranks=2)), unbroken)
 
 
+@pytest.mark.long
 def test_one_rank_checkpoint_moves_between_devices(accelerator, on_cpu, jobs, chats, tmp_path):
     command = (*jobs["qlora"], "--save", tmp_path / "out", "--exit-interval", 1)
     first, second, third = accelerator.succeed(*command), succeed(*command), accelerator.succeed(*command)

@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 from mindspeed_llm import megatron_adaptor
 from mindspeed_llm.cli.main import main
 from scripts.update_patches import FOLDER, generated_files
+from tests.support.commands import long
 from tests.support.forking import fork_ranks
 from tests.support.ranks import on_ranks
 
@@ -96,7 +97,7 @@ assert all(megatron_adaptor.is_applied(each) for each in megatron_adaptor.all_pa
 WITHOUT_TRITON = 'import sys; sys.modules["triton"] = None\n'
 
 
-@pytest.mark.parametrize("first", ["import mindspeed_llm.layers", f"{WITHOUT_TRITON}import mindspeed_llm"])
+@pytest.mark.parametrize("first", ["import mindspeed_llm.layers", long(f"{WITHOUT_TRITON}import mindspeed_llm")])
 def test_adapter_first(first):
     assert "Import mindspeed_llm first" not in python(first + SUBCLASS_CONFIG + BUILD_EMBEDDING).stderr
 

@@ -8,7 +8,7 @@ from transformers import LlamaForCausalLM
 from mindspeed_llm import device
 from mindspeed_llm.training.metrics import TrainingMetrics
 from tests.support import tiny
-from tests.support.commands import PP2, SHORT_RUN, SP, TP2, VIRTUAL, evaluate, pretrain, record_batches
+from tests.support.commands import PP2, SHORT_RUN, SP, TP2, VIRTUAL, evaluate, long, pretrain, record_batches
 from tests.support.ranks import relative_error
 
 RECORDS = tiny.texts(11, seed=5)
@@ -60,7 +60,7 @@ def assert_trains_like_transformers(folder, corpus, tmp_path, flags, steps, **or
     assert run.series("tokens") == [int(batch[2].sum()) for batch in batches]
 
 
-@pytest.mark.parametrize("model", ["llama", "tied_llama"])
+@pytest.mark.parametrize("model", [long("llama"), "tied_llama"])
 @pytest.mark.parametrize("flags", [(), ("--no-fast-path",), ("--eod-mask-loss",)], ids=["fast", "megatron", "masked"])
 def test_ten_steps_equal_transformers_with_adamw(request, model, flags, corpus, tmp_path):
     assert_trains_like_transformers(request.getfixturevalue(model), corpus, tmp_path, flags, steps=10)

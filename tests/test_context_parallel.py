@@ -30,6 +30,7 @@ from tests.support.commands import (
     assert_same_gradients,
     assert_same_run,
     evaluate,
+    grid,
     long,
     succeed,
 )
@@ -51,10 +52,10 @@ WORKS = {
     "packed-lora-general-recompute": ("packed-lora", (*GENERAL, *RECOMPUTE)),
 }
 IN_CI = {
-    "ring": ("causal", "documents", "packed-lora-general-recompute"),
+    "ring": ("causal", "packed-lora-general-recompute"),
     "ulysses": ("documents", "general-recompute"),
     "hybrid": ("packed-lora",),
-    "ring-tp2": ("general-recompute",),
+    "ring-tp2": (),
     "ulysses-tp2": (),
 }
 
@@ -90,10 +91,7 @@ def compare(tmp_path_factory):
     return assert_equals_one_process
 
 
-@pytest.mark.parametrize(
-    ("layout", "work"),
-    [(layout, work) if work in IN_CI[layout] else long(layout, work) for layout in LAYOUTS for work in WORKS],
-)
+@pytest.mark.parametrize(("layout", "work"), grid(IN_CI, WORKS))
 def test_each_algorithm_equals_one_process(compare, commands, layout, work):
     (ranks, flags), (command, options) = LAYOUTS[layout], WORKS[work]
     compare(commands[command], ranks, (*flags, *options))

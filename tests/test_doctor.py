@@ -25,6 +25,7 @@ def install(folder, name, version, *requirements, files=()):
         (folder / path).write_text(text)
 
 
+@pytest.mark.long
 def test_on_the_cpu_it_finds_nothing_wrong_and_the_self_test_passes():
     result = run("doctor", "--self-test", env=os.environ)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -18,6 +18,7 @@ from tests.support.commands import (
     evaluate,
     export,
     finetune,
+    long,
     pretrain,
     succeed,
 )
@@ -39,7 +40,7 @@ def assert_same_loss(model, checkpoint, data):
     )
 
 
-@pytest.mark.parametrize("quantized", [False, True], ids=["lora", "qlora"])
+@pytest.mark.parametrize("quantized", [long(False), True], ids=["lora", "qlora"])
 def test_both_exports_of_tp2_pp2_give_the_logits_of_the_trained_model(chat_llama, adapter, data, tmp_path, quantized):
     flags = ("--lora-load", adapter, *data, *RUN, "--epochs", 3, *(["--qlora"] * quantized))
     finetune(*flags, *TP2, *PP2, "--save", tmp_path / "out", ranks=4)

@@ -7,7 +7,18 @@ import torch
 
 from mindspeed_llm.layers import FlashAttention
 from tests.support import tiny, tuning
-from tests.support.commands import PP2, SP, TP2, assert_refused, assert_same_run, evaluate, export, finetune, pretrain
+from tests.support.commands import (
+    PP2,
+    SP,
+    TP2,
+    assert_refused,
+    assert_same_run,
+    evaluate,
+    export,
+    finetune,
+    grid,
+    pretrain,
+)
 
 # One short of a batch, so every step holds all of them, and a blank.
 CHATS, PAIRS = tuning.chats(7, seed=1), tuning.pairs(7, seed=1)
@@ -24,9 +35,15 @@ def assert_follows(run, losses, norms):
     assert run.series("grad_norm") == pytest.approx(norms, rel=0, abs=1e-5)
 
 
-@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
-@pytest.mark.parametrize("flags", [(), ("--pack",), ("--pack", "--no-fast-path")], ids=["plain", "packed", "megatron"])
-def test_steps_equal_transformers_with_peft(chat_llama, adapter, few_chats, method, flags):
+METHODS = ("full", "lora", "qlora")
+PATHS = {"plain": (), "packed": ("--pack",), "megatron": ("--pack", "--no-fast-path")}
+
+
+@pytest.mark.parametrize(
+    ("path", "method"), grid({"plain": METHODS, "packed": ("lora",), "megatron": ("qlora",)}, METHODS)
+)
+def test_steps_equal_transformers_with_peft(chat_llama, adapter, few_chats, method, path):
+    flags = PATHS[path]
     adapting = {"full": (), "lora": ("--lora-load", adapter), "qlora": ("--lora-load", adapter, "--qlora")}[method]
     # The validations come between the steps: bitsandbytes' own layer stops learning after one.
     validating = ("--train-data-path", few_chats, "--valid-data-path", few_chats, "--eval-interval", 1)
@@ -64,8 +81,7 @@ def trl_loss(folder, policy, reference, records, tmp_path, **options):
     return lambda model: trainer.compute_loss(model, batch)
 
 
-@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
-@pytest.mark.parametrize("form", ["chat", "text"])
+@pytest.mark.parametrize(("form", "method"), grid({"chat": ("full", "qlora"), "text": ("lora",)}, METHODS))
 def test_dpo_equals_trl(chat_llama, adapter, tmp_path, method, form):
     records = PAIRS
     if form == "text":
@@ -139,6 +155,7 @@ def test_a_4_bit_base_survives_megatrons_checks_of_the_replicas(chat_llama, few_
     assert finetune("--hf-model", chat_llama, "--qlora", "--data-path", few_chats, *checks, ranks=2).series("loss")
 
 
+@pytest.mark.long
 def test_a_dpo_checkpoint_remembers_its_objective(chat_llama, pairs, tmp_path):
     data = ("--data-path", pairs)
     finetune("--hf-model", chat_llama, *data, "--stage", "dpo", "--dpo-beta", 0.5, "--lr", 1e-4, "--save", tmp_path)

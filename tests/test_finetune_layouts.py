@@ -21,6 +21,7 @@ from tests.support.commands import (
     assert_same_run,
     evaluate,
     finetune,
+    grid,
     joined,
     long,
     pretrain,
@@ -72,8 +73,16 @@ def assert_equals_one_process(train, flags, ranks, layout):
     assert_same_gradients(folder, expected_folder, tiny.VOCABULARY)
 
 
-@pytest.mark.parametrize("method", ["full", "lora", "qlora", pytest.param("dpo", marks=pytest.mark.long), "dpo-qlora"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+IN_CI = {
+    "tp2": ("qlora",),
+    "tp2-sp": ("full", "lora", "dpo-qlora"),
+    "pp2": ("full", "qlora"),
+    "dp2": ("lora", "dpo-qlora"),
+    "recompute": ("qlora",),
+}
+
+
+@pytest.mark.parametrize(("layout", "method"), grid(IN_CI, ("full", "lora", "qlora", "dpo", "dpo-qlora")))
 def test_layout_equals_one_process(train, flags_of, method, layout):
     assert_equals_one_process(train, flags_of[method], *LAYOUTS[layout])
 
@@ -81,7 +90,7 @@ def test_layout_equals_one_process(train, flags_of, method, layout):
 @pytest.mark.parametrize(
     ("method", "ranks", "layout"),
     [
-        ("lora", 1, BLOCK_RECOMPUTE),
+        long("lora", 1, BLOCK_RECOMPUTE),
         ("lora", 2, (*PP2, *BLOCK_RECOMPUTE)),
         ("lora", 2, (*OVERLAPPED, *RECOMPUTE)),
         pytest.param("lora", 2, (*PP2, *VIRTUAL), marks=pytest.mark.long),
@@ -115,7 +124,7 @@ DROPOUT = ("--lora-dropout", 0.2)
         long("lora", 2, (*TP2, *SP, *DROPOUT)),
         ("qlora", 2, (*TP2, *DROPOUT, "--qlora-double-quant", "--qlora-save-dequantize")),
         ("packed", 2, (*SHARDED, "--bf16")),
-        ("dpo", 2, PP2),
+        long("dpo", 2, PP2),
         long("dpo-qlora", 1, ()),
     ],
 )
@@ -127,7 +136,7 @@ def test_resuming_repeats_the_unbroken_run_across_an_epochs_end(train, flags_of,
     assert_same_run(joined(first, second), train(*command, ranks=ranks)[0], tolerance=0)
 
 
-@pytest.mark.parametrize("double", [(), ("--qlora-double-quant",)], ids=["off-block-edges", "double"])
+@pytest.mark.parametrize("double", [(), long(("--qlora-double-quant",))], ids=["off-block-edges", "double"])
 @pytest.mark.parametrize(
     ("before", "after"), [((2, TP2), (2, PP2)), long((1, ()), (2, TP2))], ids=["from-tp2", "to-tp2"]
 )

@@ -74,7 +74,7 @@ VARIED = ("gemma2", "gpt2", "bloom", "llama-dynamic", "deepseek_v3", "qwen3")
         (2, TP2, ("gemma2", "bloom")),
         (4, PP4, VARIED),
         (4, (*PP2, *EP2), ("mixtral",)),
-        (4, (*TP2, *SP, *PP2), ("deepseek_v2",)),
+        long(4, (*TP2, *SP, *PP2), ("deepseek_v2",)),
         *(
             long(ranks, flags, CONFIGS)
             for ranks, flags in [(2, TP2), (2, PP2), (3, PP3), (4, PP4), (4, (*TP2, *SP, *PP2)), (3, ())]

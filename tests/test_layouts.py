@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+from megatron.core.activation_policy.recompute import checkpointing
 
 from tests.support import tiny
 from tests.support.commands import (
@@ -19,6 +20,8 @@ from tests.support.commands import (
     VIRTUAL,
     assert_same_gradients,
     assert_same_run,
+    grid,
+    long,
     pretrain,
 )
 
@@ -77,8 +80,10 @@ def assert_equals_one_process(train, model_flags, ranks, flags, vocabulary=tiny.
     assert_same_gradients(folder, expected_folder, vocabulary)
 
 
-@pytest.mark.parametrize("model", ["llama", "tied_llama"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+IN_CI = dict.fromkeys(LAYOUTS, ("tied_llama",)) | dict.fromkeys(("tp2", "pp2", "dp2-sharded"), ("llama",))
+
+
+@pytest.mark.parametrize(("layout", "model"), grid(IN_CI, ("llama", "tied_llama")))
 def test_layout_equals_one_process(request, train, model, layout):
     assert_equals_one_process(train, ("--hf-model", request.getfixturevalue(model)), *LAYOUTS[layout])
 
@@ -98,8 +103,8 @@ def test_document_mask_reaches_the_middle_stages(train, llama):
     [
         # With learned positions the embedding is not reduce-scattered, so its norm's gradient must not be summed.
         (("--qk-layernorm",), (2, (*TP2, *SP))),
-        ((*ROPE, "--window-size", "7,0"), (2, TP2)),
-        ((*ROPE, *MLA, "--qk-pos-emb-head-dim", 4), (2, (*PP2, *RECOMPUTE))),
+        long((*ROPE, "--window-size", "7,0"), (2, TP2)),
+        long((*ROPE, *MLA, "--qk-pos-emb-head-dim", 4), (2, (*PP2, *RECOMPUTE))),
         ((*ROPE, *EXPERTS), (2, ("--expert-model-parallel-size", 2))),
     ],
     ids=["gpt-layernorm", "window", "mla", "experts"],
@@ -107,6 +112,13 @@ def test_document_mask_reaches_the_middle_stages(train, llama):
 def test_model_from_flags_equals_one_process(train, llama, architecture, layout):
     _, start = train(*SCRATCH_MODEL, *architecture, "--tokenizer-model", llama)
     assert_equals_one_process(train, ("--load", start, "--finetune"), *layout, vocabulary=tiny.WORDS + 3)
+
+
+def test_recomputing_modules_changes_nothing_and_builds_no_extension(train, llama, monkeypatch):
+    monkeypatch.setattr(checkpointing, "load_inline", None)
+    model = (*SCRATCH_MODEL, *ROPE, *MLA, "--qk-pos-emb-head-dim", 4, "--tokenizer-model", llama)
+    modules = ("--recompute-granularity", "selective", "--recompute-modules", "layernorm", "mla_up_proj")
+    assert_equals_one_process(train, model, 1, modules, vocabulary=tiny.WORDS + 3)
 
 
 def test_fp8_trains_the_down_projections_and_says_so(train, llama):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import wheel
 from tests.support.accelerator import ROOT, environment
-from tests.support.commands import SCRATCH_MODEL, SHORT_RUN, assert_same_run, pretrain
+from tests.support.commands import SCRATCH_MODEL, SHORT_RUN, assert_same_run, long, pretrain
 
 PREAMBLE = """
 import os, pytest, torch, torch_npu, torch.distributed as dist
@@ -159,7 +159,7 @@ def npu_matmul_add_fp32(total_input, grad_output, grad):
 """
 
 
-@pytest.mark.parametrize("state", ["works", "cannot-build", "placeholder"])
+@pytest.mark.parametrize("state", ["works", "cannot-build", long("placeholder")])
 def test_mindspeeds_operator_is_used_where_it_is_real(accelerator, flags, tmp_path, state):
     (tmp_path / "mindspeed" / "ops").mkdir(parents=True)
     (tmp_path / "mindspeed" / "__init__.py").touch()
@@ -184,6 +184,7 @@ def test_profile_uses_the_npus_profiler(accelerator, flags, tmp_path):
     assert json.loads((tmp_path / "torch_profile" / "rank-0.json").read_text()) == {"simulated_steps": 2}
 
 
+@pytest.mark.long
 def test_torchrun_finds_the_npus_by_itself_and_nccl_means_hccl(flags, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--rdzv_backend", "c10d"]
     command = [*torchrun, "--rdzv_endpoint", "127.0.0.1:0", "pretrain_gpt.py", *map(str, flags), "--json"]

@@ -33,14 +33,14 @@ RUN = (*SHORT_RUN, "--train-iters", 8, "--eval-interval", 4, "--embed-layernorm"
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
-        (1, ()),
+        long(1, ()),
         (2, (*TP2, *RECOMPUTE)),
         long(2, (*TP2, *SP)),
         long(2, PP2),
         long(2, SHARDED),
         (2, (*SHARDED, "--bf16")),
         long(1, ("--bf16", "--eval-iters", 1)),
-        (2, (*TP2, "--ckpt-format", "torch")),
+        long(2, (*TP2, "--ckpt-format", "torch")),
     ],
     ids=["one", "tp2-recompute", "tp2-sp", "pp2", "sharded", "sharded-bf16", "bf16-eval-iters", "legacy-format"],
 )
@@ -61,7 +61,7 @@ def test_resuming_with_dropout_repeats_the_unbroken_run(tied_llama, corpus, tmp_
         long((2, TP2), (2, PP2)),
         ((2, SHARDED), (2, TP2)),
         long((2, (*TP2, *SHARDED)), (2, SHARDED)),
-        ((2, PP2), (2, (*SHARDED, "--no-fast-path"))),
+        long((2, PP2), (2, (*SHARDED, "--no-fast-path"))),
     ],
     ids=["one-to-tp2-pp2", "tp2-to-pp2", "sharded-to-tp2", "sharded-tp2-to-dp2", "pp2-to-megatron-dp2"],
 )
@@ -74,6 +74,7 @@ def test_resuming_in_another_layout_repeats_the_unbroken_run(tied_llama, corpus,
 
 
 @pytest.mark.parametrize("flags", [(), long(SHARDED), long((*SHARDED, "--fp16", "--initial-loss-scale", 1))], ids=str)
+@pytest.mark.long
 def test_the_optimizer_follows_into_expert_parallelism_and_back(family_model, corpus, tmp_path, flags):
     model = families.flags(family_model("mixtral" if "--fp16" in flags else "deepseek_v3"))
     # With the default seed, a token's two best groups tie exactly in step 2, and rounding picks the winner.

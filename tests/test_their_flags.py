@@ -68,7 +68,10 @@ def from_hugging_face(name, folder):
     return *theirs.flags(name, folder), "--load", folder, "--enable-hf2mg-convert"
 
 
-@pytest.mark.parametrize("name", theirs.MODELS)
+IN_CI = ("llama3.1", "gemma2", "qwen3_moe", "deepseek_v3")
+
+
+@pytest.mark.parametrize("name", [name if name in IN_CI else long(name) for name in theirs.MODELS])
 def test_their_flags_alone_give_the_models_loss(their_model, expected, corpus, tmp_path, name):
     """The checkpoint has no config, so a flag without its effect would show."""
     checkpoint = theirs.write_checkpoint(their_model(name), tmp_path)

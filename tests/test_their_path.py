@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support import families, theirs, tiny, tuning
-from tests.support.commands import PP2, TP2, assert_refused, evaluate, long, succeed
+from tests.support.commands import PP2, TP2, assert_refused, evaluate, succeed
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = (
@@ -151,7 +151,8 @@ def test_their_benchmark_files_are_scored(tmp_path):
     assert "gsm8k acc = 0/1=" in run.stdout
 
 
-@pytest.mark.parametrize("flag", ["--load-dir", long("--load")])
+@pytest.mark.long
+@pytest.mark.parametrize("flag", ["--load-dir", "--load"])
 def test_the_converters_launcher(pretrained, tmp_path, flag):
     words = [
         flag,

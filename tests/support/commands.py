@@ -59,6 +59,11 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+def grid(in_ci, columns):
+    """Each key of `in_ci` with each column. The pairs that it does not list are long."""
+    return [(row, each) if each in kept else long(row, each) for row, kept in in_ci.items() for each in columns]
+
+
 @dataclass
 class Run:
     status: int

@@ -68,6 +68,7 @@ def fork_ranks(function, ranks, grace=1, meanwhile=None):
 def _be_a_rank(function, rank, ranks, port, folder):
     status = 1
     try:
+        _keep_to_the_workers_core()
         for number, name in ((1, "stdout"), (2, "stderr")):
             os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
             setattr(sys, name, os.fdopen(number, "w", buffering=1, closefd=False))
@@ -88,6 +89,14 @@ def _be_a_rank(function, rank, ranks, port, folder):
     finally:
         sys.stdout.flush()
         os._exit(status)
+
+
+def _keep_to_the_workers_core():
+    """With a test worker on every core, gloo's threads would spend their time interrupting each other."""
+    worker, count = os.environ.get("PYTEST_XDIST_WORKER"), os.environ.get("PYTEST_XDIST_WORKER_COUNT")
+    if worker and sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) == int(count):
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _wait_for(children, grace, meanwhile):
