@@ -7,8 +7,10 @@ cd "$root"
 if [ $# -eq 0 ]; then
     ruff check .
     ruff format --check .
-    mypy
     lint-imports
-    set -- --numprocesses 2 --dist loadfile -m "not long"
+    mypy &  # It uses one core, so the tests start beside it.
+    pytest -q --numprocesses 2 --dist loadfile -m "not long"
+    wait $!
+else
+    pytest -q "$@"
 fi
-pytest -q "$@"

@@ -66,7 +66,7 @@ def on_cpu(tmp_path_factory):
     return run
 
 
-IN_CI = {"one_rank": ("pretrain", "qlora"), "tp2-sp": ("packed",), "pp2": ("pretrain",), "dp2": ("qlora",)}
+IN_CI = {"one_rank": ("pretrain", "qlora"), "tp2-sp": ("packed",), "pp2": (), "dp2": ("qlora",)}
 
 
 @pytest.mark.parametrize(("layout", "job"), grid(IN_CI, ("pretrain", "packed", "qlora")))
@@ -89,7 +89,7 @@ def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path,
     ("job", "flags"),
     [
         long("dpo", ()),
-        ("packed", (*RECOMPUTE, "--window-size", "5,0", "--window-attn-skip-freq", 2)),
+        long("packed", (*RECOMPUTE, "--window-size", "5,0", "--window-attn-skip-freq", 2)),
         long("pretrain", ("--reset-attention-mask", "--window-size", "9,0", "--embed-layernorm")),
         ("pretrain", ("--no-fast-path", "--exit-signal-handler")),
     ],

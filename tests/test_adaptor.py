@@ -108,6 +108,7 @@ def test_megatron_first_behaves_the_same_and_reports_what_came_too_late():
     assert "stay under torch.compile" in python(SUBCLASS_CONFIG + "import mindspeed_llm" + BUILD_EMBEDDING).stderr
 
 
+@pytest.mark.long
 def test_the_example_of_an_own_loop_learns():
     lines = python((FOLDER.parent / "examples" / "own_loop.py").read_text()).stdout.splitlines()
     losses = [float(line.split()[-1]) for line in lines if line.startswith("step")]

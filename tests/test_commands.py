@@ -142,6 +142,7 @@ def launch(*words, **options):
     return subprocess.run([sys.executable, *map(str, words)], text=True, timeout=200, cwd=ROOT, **options)
 
 
+@pytest.mark.long
 def test_nproc_on_a_terminal_shows_a_bar_and_equals_torchrun(flags, tmp_path):
     awkward = tmp_path / "a $HOME ${local_rank} $$ b.jsonl"
     screen, terminal = pty.openpty()

@@ -96,7 +96,7 @@ def test_layout_equals_one_process(train, flags_of, method, layout):
         pytest.param("lora", 2, (*PP2, *VIRTUAL), marks=pytest.mark.long),
         ("packed", 4, ("--pipeline-model-parallel-size", 4, *RECOMPUTE)),
         pytest.param("packed", 4, (*TP2, *SP, *PP2, "--recompute-activations"), marks=pytest.mark.long),
-        ("fresh", 4, (*TP2, *PP2)),
+        long("fresh", 4, (*TP2, *PP2)),
         ("dpo", 2, OVERLAPPED),
         ("dpo-qlora", 2, (*PP2, *VIRTUAL, *RECOMPUTE)),
     ],

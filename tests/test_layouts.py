@@ -80,7 +80,7 @@ def assert_equals_one_process(train, model_flags, ranks, flags, vocabulary=tiny.
     assert_same_gradients(folder, expected_folder, vocabulary)
 
 
-IN_CI = dict.fromkeys(LAYOUTS, ("tied_llama",)) | dict.fromkeys(("tp2", "pp2", "dp2-sharded"), ("llama",))
+IN_CI = dict.fromkeys(LAYOUTS, ("tied_llama",)) | {"tp2": (), "pp2": ("llama",), "dp2-sharded": ("llama",)}
 
 
 @pytest.mark.parametrize(("layout", "model"), grid(IN_CI, ("llama", "tied_llama")))

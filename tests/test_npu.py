@@ -159,7 +159,7 @@ def npu_matmul_add_fp32(total_input, grad_output, grad):
 """
 
 
-@pytest.mark.parametrize("state", ["works", "cannot-build", long("placeholder")])
+@pytest.mark.parametrize("state", ["works", long("cannot-build"), long("placeholder")])
 def test_mindspeeds_operator_is_used_where_it_is_real(accelerator, flags, tmp_path, state):
     (tmp_path / "mindspeed" / "ops").mkdir(parents=True)
     (tmp_path / "mindspeed" / "__init__.py").touch()

@@ -38,7 +38,7 @@ RUN = (*SHORT_RUN, "--train-iters", 8, "--eval-interval", 4, "--embed-layernorm"
         long(2, (*TP2, *SP)),
         long(2, PP2),
         long(2, SHARDED),
-        (2, (*SHARDED, "--bf16")),
+        long(2, (*SHARDED, "--bf16")),
         long(1, ("--bf16", "--eval-iters", 1)),
         long(2, (*TP2, "--ckpt-format", "torch")),
     ],

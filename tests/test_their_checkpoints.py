@@ -124,7 +124,7 @@ def test_our_converter_writes_their_files(their_model, tmp_path, name, flags, la
 
 ADAPTED = [
     ("llama3.1", {"tp": 2, "pp": 2}),
-    ("deepseek_v3", {"tp": 2, "ep": 2, "form": "grouped"}),
+    long("deepseek_v3", {"tp": 2, "ep": 2, "form": "grouped"}),
     long("deepseek_v2", {"ep": 2}),
 ]
 SCALE = {"lora_r": 3, "lora_alpha": 5}
