@@ -19,7 +19,8 @@ check() {
     timeout "$2" "${@:3}" || failed+=("$1")
 }
 check self-test 100 python -m mindspeed_llm doctor --device "$device" --self-test
-check parity 230 env TEST_ACCELERATOR="$device" python -m pytest -q --numprocesses 4 tests/test_accelerator.py -k one_rank -m "not long"
+check parity 230 env TEST_ACCELERATOR="$device" python -m pytest -q --numprocesses 4 tests/test_accelerator.py \
+    -k "one_rank and (not long or other_features or checkpoint_moves)"
 check benchmarks 260 python scripts/benchmark.py --device "$device" --large --rounds 1 --repeats 5 --eager-peers head step qlora
 
 if [ ${#failed[@]} -gt 0 ]; then

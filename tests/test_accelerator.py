@@ -69,7 +69,7 @@ def on_cpu(tmp_path_factory):
 IN_CI = {"one_rank": ("pretrain", "qlora"), "tp2-sp": ("packed",), "pp2": (), "dp2": ("qlora",)}
 
 
-@pytest.mark.parametrize(("layout", "job"), grid(IN_CI, ("pretrain", "packed", "qlora")))
+@pytest.mark.parametrize(("layout", "job"), grid(LAYOUTS, ("pretrain", "packed", "qlora"), IN_CI))
 def test_saving_and_resuming_equals_the_cpu(accelerator, on_cpu, jobs, tmp_path, job, layout):
     ranks, flags = LAYOUTS[layout]
     command = (*jobs[job], *flags, "--save", tmp_path)

@@ -91,7 +91,7 @@ def compare(tmp_path_factory):
     return assert_equals_one_process
 
 
-@pytest.mark.parametrize(("layout", "work"), grid(IN_CI, WORKS))
+@pytest.mark.parametrize(("layout", "work"), grid(LAYOUTS, WORKS, IN_CI))
 def test_each_algorithm_equals_one_process(compare, commands, layout, work):
     (ranks, flags), (command, options) = LAYOUTS[layout], WORKS[work]
     compare(commands[command], ranks, (*flags, *options))

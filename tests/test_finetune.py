@@ -40,7 +40,7 @@ PATHS = {"plain": (), "packed": ("--pack",), "megatron": ("--pack", "--no-fast-p
 
 
 @pytest.mark.parametrize(
-    ("path", "method"), grid({"plain": METHODS, "packed": ("lora",), "megatron": ("qlora",)}, METHODS)
+    ("path", "method"), grid(PATHS, METHODS, {"plain": METHODS, "packed": ("lora",), "megatron": ("qlora",)})
 )
 def test_steps_equal_transformers_with_peft(chat_llama, adapter, few_chats, method, path):
     flags = PATHS[path]
@@ -81,7 +81,9 @@ def trl_loss(folder, policy, reference, records, tmp_path, **options):
     return lambda model: trainer.compute_loss(model, batch)
 
 
-@pytest.mark.parametrize(("form", "method"), grid({"chat": ("full", "qlora"), "text": ("lora",)}, METHODS))
+@pytest.mark.parametrize(
+    ("form", "method"), grid(("chat", "text"), METHODS, {"chat": ("full", "qlora"), "text": ("lora",)})
+)
 def test_dpo_equals_trl(chat_llama, adapter, tmp_path, method, form):
     records = PAIRS
     if form == "text":

@@ -82,7 +82,7 @@ IN_CI = {
 }
 
 
-@pytest.mark.parametrize(("layout", "method"), grid(IN_CI, ("full", "lora", "qlora", "dpo", "dpo-qlora")))
+@pytest.mark.parametrize(("layout", "method"), grid(LAYOUTS, ("full", "lora", "qlora", "dpo", "dpo-qlora"), IN_CI))
 def test_layout_equals_one_process(train, flags_of, method, layout):
     assert_equals_one_process(train, flags_of[method], *LAYOUTS[layout])
 

@@ -1,6 +1,7 @@
 """Generating, scoring and hidden states against transformers, through the Python interface, in each layout."""
 
 import functools
+import itertools
 import os
 import random
 
@@ -87,14 +88,15 @@ VARIED = ("gemma2", "gpt2", "bloom", "llama-dynamic", "deepseek_v3", "qwen3")
 def test_greedy_tokens_equal_transformers(deep_model, greedy, ranks, flags, names):
     expected = {name: greedy(name) for name in names}
 
-    def check():
-        for name in names:
+    def check(some):
+        for name in some:
             model = load(*families.flags(deep_model(name)), *flags, micro_batch_size=2 if ranks > 1 else 8)
             assert tokens_of(model.generate(PROMPTS, max_new_tokens=NEW)) == expected[name], name
             # Alone; and with copies of the model, the others have nothing to do.
             assert tokens_of(model.generate(PROMPTS[1:2], max_new_tokens=NEW)) == expected[name][1:2], name
 
-    in_layout(check, ranks)
+    for some in itertools.batched(names, 8):  # On a slow CPU, all of them come too near the ranks' time-out.
+        in_layout(functools.partial(check, some), ranks)
 
 
 def test_rows_end_at_different_steps(greedy):

@@ -83,7 +83,7 @@ def assert_equals_one_process(train, model_flags, ranks, flags, vocabulary=tiny.
 IN_CI = dict.fromkeys(LAYOUTS, ("tied_llama",)) | {"tp2": (), "pp2": ("llama",), "dp2-sharded": ("llama",)}
 
 
-@pytest.mark.parametrize(("layout", "model"), grid(IN_CI, ("llama", "tied_llama")))
+@pytest.mark.parametrize(("layout", "model"), grid(LAYOUTS, ("llama", "tied_llama"), IN_CI))
 def test_layout_equals_one_process(request, train, model, layout):
     assert_equals_one_process(train, ("--hf-model", request.getfixturevalue(model)), *LAYOUTS[layout])
 

@@ -73,8 +73,8 @@ def test_resuming_in_another_layout_repeats_the_unbroken_run(tied_llama, corpus,
     assert_same_run(joined(first, second), pretrain(*command))
 
 
-@pytest.mark.parametrize("flags", [(), long(SHARDED), long((*SHARDED, "--fp16", "--initial-loss-scale", 1))], ids=str)
 @pytest.mark.long
+@pytest.mark.parametrize("flags", [(), SHARDED, (*SHARDED, "--fp16", "--initial-loss-scale", 1)], ids=str)
 def test_the_optimizer_follows_into_expert_parallelism_and_back(family_model, corpus, tmp_path, flags):
     model = families.flags(family_model("mixtral" if "--fp16" in flags else "deepseek_v3"))
     # With the default seed, a token's two best groups tie exactly in step 2, and rounding picks the winner.

@@ -59,9 +59,11 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-def grid(in_ci, columns):
-    """Each key of `in_ci` with each column. The pairs that it does not list are long."""
-    return [(row, each) if each in kept else long(row, each) for row, kept in in_ci.items() for each in columns]
+def grid(rows, columns, in_ci):
+    """Each row with each column. The pairs that `in_ci` does not list are long."""
+    assert set(in_ci) == set(rows)
+    assert set().union(*in_ci.values()) <= set(columns)
+    return [(row, each) if each in in_ci[row] else long(row, each) for row in rows for each in columns]
 
 
 @dataclass
