@@ -37,9 +37,9 @@ fetched_python() {
     return 1
 }
 
-# uv takes a third of pip's time, but does not know a mirror that only pip's settings name.
+# uv takes a third of pip's time, but only on request: it ignores the mirrors and constraints in pip's settings.
 install_packages() {
-    command -v uv >/dev/null && uv pip install --python "$venv/bin/python" "$@" && return
+    [ "${INSTALLER:-}" = uv ] && command -v uv >/dev/null && uv pip install --python "$venv/bin/python" "$@" && return
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
     "$venv/bin/python" -m pip install --no-compile "$@"
 }
