@@ -1,10 +1,12 @@
 import functools
+import os
 import shutil
 
 import pytest
 import torch
 import yaml
 
+from mindspeed_llm.training.checkpoints import read_record
 from tests.support import families, tiny
 from tests.support.commands import (
     EP2,
@@ -157,6 +159,12 @@ def edit_record(folder, edit):
 def test_a_newer_format_is_refused(corpus, saved):
     edit_record(saved, lambda record: record.update(format_version=record["format_version"] + 1))
     assert_refused("evaluate", "--load", saved, "--data-path", corpus, says="newer mindspeed_llm")
+
+
+def test_a_record_may_hold_a_path_that_is_not_utf8(saved):
+    base = {"location": os.fsdecode("/模型".encode("gbk"))}
+    edit_record(saved, lambda record: record.update(base=base))
+    assert read_record("--load", max(saved.glob("iter_*"))).base == base
 
 
 def test_the_embedding_norm_is_in_the_checkpoint(half_run):

@@ -1,5 +1,6 @@
 """Finding a checkpoint, and the record of its run that we store in it."""
 
+import contextlib
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,7 +15,6 @@ FORMAT_VERSION = 3
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RUN_CONFIG = "run_config.yaml"
-_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml's is several times as fast.
 _KEY = "mindspeed_llm"
 
 
@@ -98,12 +98,20 @@ class Checkpoint:
         return [self.iteration, listing.read_text() if listing.exists() else None]
 
 
+def _parse_yaml(content: bytes) -> Any:
+    """libyaml is several times as fast, but rejects the escapes that stand for a path's bytes that are not UTF-8."""
+    if hasattr(yaml, "CSafeLoader"):
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.load(content, yaml.CSafeLoader)
+    return yaml.safe_load(content)
+
+
 def read_record(flag: str, path: Path) -> RunRecord | None:
     file = path / RUN_CONFIG
     if not file.is_file():
         return None
     try:
-        stored = (yaml.load(file.read_bytes(), _SAFE_LOADER)["model"].get("extra_checkpoint_metadata") or {}).get(_KEY)
+        stored = (_parse_yaml(file.read_bytes())["model"].get("extra_checkpoint_metadata") or {}).get(_KEY)
         if stored is None:
             return None
         if stored["format_version"] > FORMAT_VERSION:
