@@ -76,10 +76,10 @@ def test_causal_tiles_equal_plain_attention(monkeypatch, length, groups, width):
         assert relative_error(ours, reference) <= 2 * relative_error(theirs, reference)
 
 
-def test_tiles_round_bf16_only_once_and_leave_the_precision_setting_alone():
+def test_tiles_round_bf16_only_once():
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(2, heads, 449, 64).bfloat16() for heads in (9, 3, 3, 9))
-    rule, setting = AttentionRule(scale=0.125), torch.backends.mkldnn.matmul.fp32_precision
+    rule = AttentionRule(scale=0.125)
 
     def results(attend, dtype):
         tensors = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
@@ -90,7 +90,19 @@ def test_tiles_round_bf16_only_once_and_leave_the_precision_setting_alone():
     exact = results(lambda q, k, v: plain_weights(q, k, rule) @ v.repeat_interleave(3, 1), torch.float32)
     for ours, reference in zip(actual, exact, strict=True):
         assert relative_error(ours.float(), reference) <= 1.02 * relative_error(reference.bfloat16().float(), reference)
-    assert torch.backends.mkldnn.matmul.fp32_precision == setting
+
+
+@pytest.mark.parametrize(("own", "inherited"), [("none", "none"), ("ieee", "none"), ("bf16", "none"), ("none", "bf16")])
+def test_tiles_through_onednn_leave_the_precision_setting_alone(monkeypatch, own, inherited):
+    products, during, multiply = torch.backends.mkldnn.matmul, set(), torch.bmm
+    monkeypatch.setattr(cpu_attention, "_blas_is_half_speed", lambda: True)
+    monkeypatch.setattr(torch, "bmm", lambda *pair: during.add(products.fp32_precision) or multiply(*pair))
+    monkeypatch.setattr(products, "fp32_precision", own)
+    inputs = [torch.ones(1, heads, 70, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+    with torch.backends.flags(fp32_precision=inherited):
+        cpu_attention.TiledCausalAttention.apply(*inputs, 1.0).sum().backward()
+    assert during == {"bf16"}
+    assert products.fp32_precision == own
 
 
 @pytest.mark.parametrize("has_amx", [False, True])

@@ -110,9 +110,15 @@ def _fastest_products(query: Tensor, key: Tensor) -> Iterator[None]:
     with contextlib.ExitStack() as restoring:
         if query.dtype == torch.bfloat16 and query.size(1) > key.size(1) and _blas_is_half_speed():
             products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-            restoring.callback(setattr, products, "fp32_precision", products.fp32_precision)
+            restoring.callback(_restore_precision, products, products.fp32_precision)
             products.fp32_precision = "bf16"
         yield
+
+
+def _restore_precision(products: Any, precision: str) -> None:
+    products.fp32_precision = "none"  # An inherited setting reads as its parent's, and must go on following it.
+    if products.fp32_precision != precision:
+        products.fp32_precision = precision
 
 
 def _tiles(queries: Tensor, keys: Tensor) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice], Tensor]]:
