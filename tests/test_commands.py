@@ -164,7 +164,6 @@ def test_nproc_on_a_terminal_shows_a_bar_and_equals_torchrun(flags, tmp_path):
     assert len(losses[0]) == 4
 
 
-@pytest.mark.long
 def test_nproc_fails_with_one_line(llama):
     result = launch("evaluation.py", "--nproc=2", "--hf-model", llama, "--data-path", "nowhere", capture_output=True)
     assert (result.returncode, result.stdout) == (2, "")

@@ -126,7 +126,10 @@ PATCHES = (
         action="replace",
         using=lambda: _refill_storage,
         signature="",
-        why="`--recompute-modules` would build C++ in the first backward, which takes a minute, a compiler and ninja.",
+        why=(
+            "`--recompute-modules` would build C++ in the first backward, which takes a minute, a compiler and ninja. "
+            "Copying instead keeps a module's rebuilt outputs twice, until that module's backward."
+        ),
         until="Megatron shares a storage through torch's own calls.",
     ),
 )
