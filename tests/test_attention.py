@@ -93,11 +93,12 @@ def test_tiles_round_bf16_only_once():
 
 
 @pytest.mark.parametrize(("own", "inherited"), [("none", "none"), ("ieee", "none"), ("bf16", "none"), ("none", "bf16")])
-def test_tiles_through_onednn_leave_the_precision_setting_alone(monkeypatch, own, inherited):
+def test_tiles_through_onednn_leave_the_precision_setting_alone(monkeypatch, request, own, inherited):
     products, during, multiply = torch.backends.mkldnn.matmul, set(), torch.bmm
     monkeypatch.setattr(cpu_attention, "_blas_is_half_speed", lambda: True)
     monkeypatch.setattr(torch, "bmm", lambda *pair: during.add(products.fp32_precision) or multiply(*pair))
-    monkeypatch.setattr(products, "fp32_precision", own)
+    request.addfinalizer(lambda: setattr(products, "fp32_precision", "none"))  # monkeypatch would try to delete it.
+    products.fp32_precision = own
     inputs = [torch.ones(1, heads, 70, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
     with torch.backends.flags(fp32_precision=inherited):
         cpu_attention.TiledCausalAttention.apply(*inputs, 1.0).sum().backward()
