@@ -118,7 +118,7 @@ def test_further_case_equals_one_process(compare, commands, command, ranks, layo
 @pytest.mark.parametrize("name", families.CONFIGS)
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_each_family_equals_one_process(compare, family_model, corpus, chats, name, stage):
-    data = (corpus, *SHORT_RUN) if stage == "pretrain" else (chats, *TUNING)
+    data = (corpus, *SHORT_RUN, *tuning.STEADY_EPSILON) if stage == "pretrain" else (chats, *TUNING)
     experts = EP2 if name in families.WITH_EXPERTS else ()
     # With the default seed, a token's two best groups tie in step 2, and rounding picks the winner.
     seed = ("--seed", 1) if (stage, name) == ("pretrain", "deepseek_v3") else ()

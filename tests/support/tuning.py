@@ -16,7 +16,8 @@ TEMPLATE = (
 PLAIN_ADAM = ("--lr", 1e-3, "--lr-decay-style", "constant", "--weight-decay", 0, "--seq-length", 128)
 # For comparing layouts and devices. Now and then a gradient is near Adam's default epsilon, 1e-8, where its
 # rounding moves that weight by 1e-5 or more.
-STEADY_ADAM = (*PLAIN_ADAM, "--adam-eps", 1e-6)
+STEADY_EPSILON = ("--adam-eps", 1e-6)
+STEADY_ADAM = (*PLAIN_ADAM, *STEADY_EPSILON)
 
 
 def words(generator, longest):
