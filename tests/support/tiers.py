@@ -10,10 +10,13 @@ from tests.support.families import BY_NAME, CONFIGS
 # Nearly every test in these starts several runs.
 SLOW_FILES = [
     "accelerator",
+    "adapter_features",
     "adaptor",
     "batch_change",
     "benchmarks",
+    "best_and_interrupts",
     "collectives",
+    "compare",
     "context_parallel",
     "cuda_compiling",
     "experts",
@@ -27,16 +30,21 @@ SLOW_FILES = [
     "hub",
     "layouts",
     "libraries",
+    "lora_plus",
     "memory_flags",
     "micro_batches",
+    "mixes",
     "multi_token",
+    "muon",
     "named_families",
+    "new_tokens",
     "npu",
     "optimizer",
     "overlaps",
     "persistent_tensors",
     "python_training",
     "quantized_releases",
+    "references",
     "released",
     "resume",
     "router_losses",
@@ -49,6 +57,7 @@ SLOW_FILES = [
     "their_models",
     "their_path",
     "trace",
+    "trackers",
 ]
 
 
