@@ -47,7 +47,7 @@ def _listed(folder: Path, reads_shards: bool) -> tuple[str | None, dict[str, str
                 return f"{name} is missing", {}
             if (size := path.stat().st_size) != entry["bytes"]:
                 return f"{name} has {size:,} bytes, and had {entry['bytes']:,}", {}
-            if reads_shards or not (name.endswith(".distcp") or name.startswith("mp_rank_")):
+            if reads_shards or not (name.endswith((".distcp", ".safetensors")) or name.startswith("mp_rank_")):
                 expected[name] = entry["sha256"]
     except OSError as error:
         return f"{name} cannot be read ({error.strerror})", {}

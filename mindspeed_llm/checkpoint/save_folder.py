@@ -66,7 +66,7 @@ class SaveFolder:
         tracker.write_text(str(iteration))
         sync(tracker)
         if staged.exists():
-            for folder in (*(path for path in staged.iterdir() if path.is_dir()), staged):
+            for folder in (*(path for path in staged.rglob("*") if path.is_dir()), staged):
                 sync(folder)
             self.set_aside(iteration, "abandoned")
             staged.rename(self.path / name_of(iteration))

@@ -15,7 +15,7 @@ import torch
 from megatron.core.utils import to_local_if_dtensor
 from megatron.training.callbacks import Callback
 
-from mindspeed_llm.checkpoint import checksums
+from mindspeed_llm.checkpoint import checksums, state
 from mindspeed_llm.checkpoint.record import name_of
 from mindspeed_llm.checkpoint.save_folder import SaveFolder
 from mindspeed_llm.cluster.storage import Storage, sync
@@ -63,8 +63,9 @@ class Saver(Callback):
         self._on_saved: Callable[[], None] | None = None
 
     @contextlib.contextmanager
-    def in_charge(self) -> Iterator[None]:
+    def in_charge(self, stateful: Sequence[state.Stateful]) -> Iterator[None]:
         """Around training. A save that is under way is finished, unless a rank may have gone."""
+        self._stateful = stateful
         try:
             with hooks.saving_through(self._save):
                 yield
@@ -94,9 +95,10 @@ class Saver(Callback):
             with hooks.holding_shards(enabled=self._policy.overlaps) as held:
                 write(save=str(self._folder.staging))
         staged = self._folder.staging / name_of(iteration)
-        held |= {staged / name: io.BytesIO(content) for name, content in self._more_files.items()}
+        more = {**self._more_files, **state.files_of(self._stateful)}
+        held |= {staged / name: io.BytesIO(content) for name, content in more.items()}
         self._on_saved = on_saved
-        self._thread = threading.Thread(target=self._finish, args=(iteration, held), daemon=True)
+        self._thread = threading.Thread(target=self._finish, args=(iteration, held, list(more)), daemon=True)
         self._thread.start()
         if not self._policy.overlaps:
             self._wait()
@@ -111,12 +113,12 @@ class Saver(Callback):
         if self._on_saved is not None:
             self._on_saved()
 
-    def _finish(self, iteration: int, held: dict[Path, io.BytesIO]) -> None:
+    def _finish(self, iteration: int, held: dict[Path, io.BytesIO], added: list[str]) -> None:
         staged = self._folder.staging / name_of(iteration)
         try:
             with self._tidying_up():
                 self._host_group.together(functools.partial(_write_out, held))
-                holders = self._holders(staged)
+                holders = self._holders(staged, added)
                 own = [name for name, rank in holders.items() if rank == self._host_group.rank]
                 parts = self._host_group.together(lambda: {name: _secured(staged / name) for name in own})
                 entries = {name: entry for part in parts for name, entry in part.items()}
@@ -127,15 +129,16 @@ class Saver(Callback):
         except Exception as error:
             self._failure = error
 
-    def _holders(self, staged: Path) -> dict[str, int]:
-        """For each file, the rank that reads it back: a shard's own, and otherwise the first that sees it."""
+    def _holders(self, staged: Path, added: list[str]) -> dict[str, int]:
+        """For each file, the rank that reads it back: its writer where that is known, or else the first to see it."""
 
         def seen() -> list[str]:
             numbered = (staged / f"__{self._host_group.rank}_{number}.distcp" for number in itertools.count())
             paths = list(itertools.takewhile(Path.is_file, numbered))
             if self._storage.is_keeper:  # A listing on every rank would grow with the square of their number.
                 paths += [path for path in staged.rglob("*") if not _SHARD.fullmatch(path.name) and path.is_file()]
-            return [path.relative_to(staged).as_posix() for path in paths]
+            names = (path.relative_to(staged).as_posix() for path in paths)
+            return [*added, *(name for name in names if not name.startswith(f"{state.FOLDER}/"))]
 
         return {
             name: rank for rank, names in reversed(list(enumerate(self._host_group.together(seen)))) for name in names

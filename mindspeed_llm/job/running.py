@@ -43,7 +43,9 @@ def prepare(resolved: ResolvedJob, callbacks: Sequence[Callback] = ()) -> Job | 
         if not arguments.args.freeze_all_layers:
             is_first = recovery.storage.host_group.rank == 0
             job = replace(job, saver=Saver(recovery.storage, resolved.policy, _tokenizer(resolved) if is_first else {}))
-    return replace(job, more_callbacks=more, last_callbacks=callbacks)
+    start = resolved.start
+    continued = start.checkpoint.path if start.checkpoint and start.continues else None
+    return replace(job, more_callbacks=more, last_callbacks=callbacks, continued=continued, is_own_run=start.is_own_run)
 
 
 def run(resolved: ResolvedJob, job: Job) -> None:

@@ -5,6 +5,7 @@ import functools
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from megatron.core import parallel_state, tensor_parallel
@@ -15,6 +16,7 @@ from megatron.training.argument_utils import gpt_data_config_from_args, pretrain
 from megatron.training.callbacks import Callback
 from megatron.training.global_vars import set_args, set_run_config
 
+from mindspeed_llm.checkpoint import state
 from mindspeed_llm.checkpoint.record import RunRecord
 from mindspeed_llm.checkpoint.saving import Saver
 from mindspeed_llm.checkpoint.sources import Weights
@@ -30,6 +32,7 @@ from mindspeed_llm.training.fsdp import PlainCheckpoints
 from mindspeed_llm.training.graphs.stream import SideStream
 from mindspeed_llm.training.graphs.trial import GraphTrial
 from mindspeed_llm.training.guards import FiniteSteps
+from mindspeed_llm.training.listeners import RecordListener, listening
 from mindspeed_llm.training.metrics import EvaluationResult, TrainingMetrics
 from mindspeed_llm.training.optimizer.one_pass import OnePassAdam
 from mindspeed_llm.training.optimizer.zeroing import LazyZeroing
@@ -39,7 +42,10 @@ from mindspeed_llm.training.step import ForwardStep
 
 @dataclass(frozen=True)
 class Job:
-    """`forward_step` and `reported` are the objective's. `last_callbacks` see what all others have done."""
+    """`forward_step` and `reported` are the objective's. `last_callbacks` see what all others have done.
+
+    `continued` is the checkpoint that the run goes on from, and `is_own_run` says that it is in `--save`.
+    """
 
     args: Namespace
     run_config: Any
@@ -52,6 +58,8 @@ class Job:
     saver: Saver | None = None
     more_callbacks: Sequence[Callback] = ()
     last_callbacks: Sequence[Callback] = ()
+    continued: Path | None = None
+    is_own_run: bool = False
 
     @classmethod
     def configure(
@@ -142,11 +150,20 @@ class Job:
         self._let_lengths_vary()
         self._run(data, step, [EvaluationResult(tokens, self.run_config, self.args.metrics_file, self.reported)])
 
+    def _saving(self, stateful: Sequence[state.Stateful]) -> contextlib.AbstractContextManager[None]:
+        return self.saver.in_charge(stateful) if self.saver else contextlib.nullcontext()
+
     def _run(self, data: Any, step: ForwardStep, callbacks: list[Callback]) -> None:
         set_args(self.args)
         set_run_config(self.run_config)
         callbacks = [*callbacks, self.saver] if self.saver else callbacks
-        with contextlib.ExitStack() as restoring, self.saver.in_charge() if self.saver else contextlib.nullcontext():
+        stateful = [each for each in (step, *callbacks) if isinstance(each, state.Stateful)]
+        if self.continued:
+            state.restore(stateful, self.continued, is_own_run=self.is_own_run)
+        with contextlib.ExitStack() as hearing, contextlib.ExitStack() as restoring, self._saving(stateful):
+            for each in callbacks:
+                if isinstance(each, RecordListener):
+                    hearing.enter_context(listening(each))
             if self.args.device_graphs == "on":
                 callbacks = [SideStream(restoring), *callbacks]
             megatron_pretrain(
