@@ -103,6 +103,10 @@ class SampleOptions(Options):
         "N",
         positive,
     )
+    split_method: Literal["end", "each-file", "random"] | None = option(
+        None, "what --split holds out: the data's end (the default), each file's end, or random records of each file"
+    )
+    split_seed: int | None = option(None, "for that draw, which ignores --seed (default: 0)", "N", not_negative)
     no_shuffle: bool = option(False, "train on the samples in the order of the files")
     padded_samples: bool = option(False, "fill an epoch's last batch with its first samples")
     map_keys: list[str] | None = option(None, "name your records' keys, as in question=Q answer=A", "OURS=YOURS")
