@@ -20,6 +20,8 @@ class Objective(ABC):
         options: Its own settings. A checkpoint records them, a resumed run and `evaluate` inherit them, and they are
             refused beside another objective.
         has_reference: It also runs the model that the run started from, frozen.
+        reference_setting: The one of its settings that chooses that model where there are adapters: `base`, or
+            `start`, which has the starting adapters. Without such a setting, it is `start`.
         metrics: What its step reports beside the loss, each with its key in a row of metrics. With any, the loss is
             not a cross-entropy, and has no perplexity.
     """
@@ -28,6 +30,7 @@ class Objective(ABC):
     data: ClassVar[DataKind]
     options: ClassVar[type[Options] | None] = None
     has_reference: ClassVar[bool] = False
+    reference_setting: ClassVar[str | None] = None
     metrics: ClassVar[Mapping[str, str]] = {}
     works_with_graphs: ClassVar[bool] = True
     works_with_fsdp: ClassVar[bool] = True
@@ -47,6 +50,15 @@ class Objective(ABC):
     @property
     def settings(self) -> tuple[str, ...]:
         return self.options.names() if self.options else ()
+
+    def keeps_start(self, settings: Mapping[str, object]) -> bool:
+        """Whether a run with adapters keeps a frozen copy of them as they began."""
+        name = self.reference_setting
+        return self.has_reference and (name is None or settings.get(name) == "start")
+
+    def summary(self, args: Namespace, *, has_adapters: bool) -> list[tuple[str, str]]:
+        """Its rows of the summary, each with a label."""
+        return []
 
     def default_lr(self, *, has_weights: bool, has_adapters: bool) -> float:
         return 2e-4 if has_adapters else 5e-5 if has_weights else 3e-4

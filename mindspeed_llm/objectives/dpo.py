@@ -28,12 +28,22 @@ class Dpo(Objective):
     data = "pairs"
     options = DpoOptions
     has_reference = True
+    reference_setting = "dpo_reference"
     metrics: ClassVar[Mapping[str, str]] = {"rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
     works_with_graphs = False
     works_with_fsdp = False
 
     def default_lr(self, *, has_weights: bool, has_adapters: bool) -> float:
         return 1e-5 if has_adapters else 1e-6
+
+    def summary(self, args: Namespace, *, has_adapters: bool) -> list[tuple[str, str]]:
+        if not has_adapters:
+            reference = "the starting weights"
+        elif self.keeps_start(vars(args)):
+            reference = "the base with the starting adapters (--dpo-reference start)"
+        else:
+            reference = "the base with no adapters; --dpo-reference start would keep the starting ones"
+        return [(self.name, f"the reference is {reference}")]
 
     def check(self, args: Namespace) -> None:
         own = DpoOptions.of(args)

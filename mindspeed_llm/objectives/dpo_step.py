@@ -1,6 +1,5 @@
 """DPO's forward step."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from mindspeed_llm import device
 from mindspeed_llm.layers.head import SegmentedColumnParallelLinear
-from mindspeed_llm.models.adapted import AdaptedGPTModel
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.patches.head import fuses_loss
 from mindspeed_llm.training.batch import Batch, HostBatch
+from mindspeed_llm.training.reference import as_reference
 from mindspeed_llm.training.sample_step import SampleStep
 
 
@@ -37,7 +36,8 @@ class PreferenceStep(SampleStep):
             received = [half.contiguous() for half in stage.decoder.input_tensor.chunk(2, 1)]
         # The reference goes first, so that its memory is free again before the policy's activations pile up.
         stage.set_input_tensor(received[1])
-        reference = self._reference(stage, inputs)
+        with as_reference(stage):
+            reference = stage(**inputs)
         stage.set_input_tensor(received[0])
         policy = model(**inputs)
         if not stage.post_process:
@@ -67,16 +67,6 @@ class PreferenceStep(SampleStep):
         if self._kind == "ipo":
             return ((margins - 0.5) / self._beta) ** 2
         return -F.logsigmoid(margins) * (1 - self._smoothing) - F.logsigmoid(-margins) * self._smoothing
-
-    @torch.no_grad()
-    def _reference(self, stage: Any, inputs: dict[str, object]) -> Tensor:
-        with contextlib.ExitStack() as restoring:
-            restoring.callback(stage.train, stage.training)
-            stage.eval()
-            if isinstance(stage, AdaptedGPTModel):
-                restoring.enter_context(stage.without_adapters())
-                return stage(**inputs)
-            return torch.func.functional_call(stage, stage.reference_weights, (), inputs)
 
     def _report_pairs(
         self, counted: Tensor, count: int, is_training: bool, rewards: Tensor

@@ -15,6 +15,8 @@ from megatron.core.utils import unwrap_model
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.patching import Patch
 
+REFERENCE = "reference."  # Begins the keys of a run's starting adapters, which are loaded by themselves.
+
 _KEYS_SHOWN = 4
 
 
@@ -43,6 +45,7 @@ def _check_distributed_checkpoint(path: str, chunks: list[Any]) -> None:
     stored = {
         key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key and loads_key(key)
     }
+    stored = {key for key in stored if not key.startswith(REFERENCE)}
     if not chunks[0].config.mtp_num_layers:  # Only training has a use for them.
         stored = {key for key in stored if not key.startswith("mtp.")}
     _refuse_mismatch(path, wanted - stored, stored - wanted)

@@ -28,7 +28,7 @@ def read_by_rank_zero() -> Iterator[None]:
         _is_shared.reset(token)
 
 
-def _keeping_metadata[**Given, Result](original: Callable[Given, Result]) -> Callable[Given, Result]:
+def keeping_metadata[**Given, Result](original: Callable[Given, Result]) -> Callable[Given, Result]:
     @functools.wraps(original)
     def load_checkpoint(*args: Given.args, **kwargs: Given.kwargs) -> Result:
         _loads.append({})
@@ -70,7 +70,7 @@ PATCHES = (
         name="load-metadata-once",
         target="megatron.training.checkpointing:load_checkpoint",
         action="wrap",
-        using=_keeping_metadata,
+        using=keeping_metadata,
         signature="ddp_model, optimizer, opt_param_scheduler, ...",
         why=_WHY,
         until="Megatron keeps it, without nvidia-resiliency-ext.",
