@@ -85,6 +85,15 @@ def not_negative(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 
+def step_or_best(text: str) -> int | Literal["best"]:
+    if text == "best":
+        return "best"
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither an iteration nor `best`") from None
+
+
 def counts(text: str) -> list[int]:
     return [positive(word.strip()) for word in text.split(",")]
 

@@ -13,7 +13,7 @@ from mindspeed_llm.job import allow_list
 from mindspeed_llm.job.features import FEATURES
 from mindspeed_llm.job.ranges import RANGES
 
-NUMERIC_TYPES = {"int", "float", "tuple_type", "compress_ratios_type"}
+NUMERIC_TYPES = {"int", "float", "tuple_type", "compress_ratios_type", "step_or_best"}
 NUMERIC_TYPES |= {"moe_freq_type", "no_rope_freq_type", "la_freq_type"}
 MOE = "--num-experts 4"
 MLA = "--multi-latent-attention"
