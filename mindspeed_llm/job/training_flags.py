@@ -36,6 +36,8 @@ _DEFAULT_SAMPLES_PER_STEP = 8
 # With the values that switch them off.
 _TRAINING_ONLY: dict[str, Any] = {
     "split": "100,0,0",
+    "split_method": None,
+    "split_seed": None,
     "eval_iters": 1,
     "eval_samples": 1,
     "save": None,
