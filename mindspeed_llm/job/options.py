@@ -133,6 +133,26 @@ class AdapterOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraPlusOptions(Options):
+    title = "LoRA+"
+
+    lora_plus_ratio: float | None = option(None, "train each adapter's B at X times --lr, such as 16", "X", above_zero)
+    lora_plus_embedding_lr: float = option(1e-6, "and the embedding's adapter at X (default: 1e-6)", "X", above_zero)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackerOptions(Options):
+    title = "trackers"
+
+    report_to: list[str] | None = option(
+        None, "send what --json prints to these", choices=("wandb", "swanlab", "mlflow", "tensorboard", "none")
+    )
+    tracker_project: str | None = option(None, "their project, or MLflow's experiment (default: mindspeed-llm)", "NAME")
+    run_name: str | None = option(None, "the run's name there (default: that of the --save folder)", "NAME")
+    tracker_dir: str | None = option(None, "where they keep their files (default: --save, or else here)", "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerOptions(Options):
     """They fill `LayerSettings`."""
 
@@ -287,6 +307,8 @@ FOR_TEXT: Groups = (
     PipelineOptions,
     ContextOptions,
     AdapterOptions,
+    LoraPlusOptions,
+    TrackerOptions,
     LayerOptions,
     MtpOptions,
     IndexerOptions,
