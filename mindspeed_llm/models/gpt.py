@@ -75,7 +75,7 @@ def model_config(args: Namespace, adapter: AdapterSettings | None) -> GPTModelCo
         config.activation_func, config.bias_activation_fusion = gelu_tanh, False
         config.gated_linear_unit = traits.activation == "gated_gelu_tanh"
     # Other optimizers and the torch format see each parameter as it lies in memory.
-    may_stack = args.fast_path and args.ckpt_format == "torch_dist" and args.optimizer in ("adam", "sgd")
+    may_stack = args.fast_path and args.ckpt_format == "torch_dist" and args.optimizer in ("adam", "sgd", "muon")
     config.groups_experts = can_group_experts(args) and (may_stack or traits.moe_biases)
     config.cargo = config.architecture.cargo(
         args.tensor_model_parallel_size, sequence_parallel=config.sequence_parallel
