@@ -55,6 +55,10 @@ class CheckpointOptions(Options):
     title = "checkpoints"
 
     keep_last: int | None = option(None, "after each good save, delete all but the newest N checkpoints", "N", positive)
+    keep_best: bool = option(False, "save at each validation that is the best so far, and keep the best of all")
+    early_stopping_patience: int | None = option(
+        None, "stop after N validations in a row without a better loss (0: never)", "N", not_negative
+    )
     no_shared_storage: bool = option(False, "hosts may have a --save folder each; each gets a whole copy")
 
 
@@ -288,7 +292,12 @@ class ExportOptions(Options):
         None, "for QLoRA: the dequantised base that was trained against (the default), or the original one"
     )
     dtype: Literal["fp32", "bf16", "fp16"] | None = option(None, "(default: as trained)")
-    ckpt_step: int | None = option(None, "the iteration (default: the newest)", "N", positive)
+    ckpt_step: int | str | None = option(
+        None,
+        "an iteration, or `best` (default: the newest)",
+        "N",
+        lambda text: text if text == "best" else positive(text),
+    )
     max_shard_mib: float = option(2048, "the size of a file (default: 2048)", "M", up_to(2**30))
     base: str | None = option(None, _BASE, "NAME_OR_DIR")
     hf_model: str | None = option(
