@@ -69,6 +69,7 @@ def of(
         job.work,
         sequences_per_sample=objective.sequences_per_sample,
         has_reference=objective.has_reference,
+        keeps_start=objective.keeps_start(vars(args)),
     )
     for name in set(arguments.changed()).intersection(_UNCOUNTED):
         if getattr(args, name) != "local":

@@ -63,6 +63,7 @@ class Sizer:
         sequences_per_sample: How many sequences a micro-batch holds for each of its samples, such as 2 for pairs.
         has_reference: The loss needs the frozen model that the run started from. With adapters that is their base,
             which takes no more memory.
+        keeps_start: With adapters, it is a copy of them as they began, which checkpoints hold too.
     """
 
     def __init__(
@@ -73,10 +74,12 @@ class Sizer:
         *,
         sequences_per_sample: int = 1,
         has_reference: bool = False,
+        keeps_start: bool = False,
     ) -> None:
         self.architecture, self._run = Architecture.of(settings), RunSettings.of(settings)
         self._adapter, self._work, self._sequences_per_sample = adapter, work, sequences_per_sample
         self._weight_copies = 2 if has_reference and adapter is None else 1
+        self._copies_adapters = keeps_start and adapter is not None
         self.parameter_count = ParameterCount(self.architecture, adapter)
 
     def stages(self, layout: Layout, vocabulary_rows: int) -> list[StageSize]:
@@ -94,6 +97,7 @@ class Sizer:
         quantized = sum(each.size for each in holdings if each.is_quantized)
         weights = run.item * spread("weights", [each for each in holdings if not each.is_quantized])
         weights *= self._weight_copies
+        weights += self._copies_adapters * run.item * sum(each.size for each in holdings if each.is_trained)
         if self._adapter and self._adapter.quantization:
             weights += quantized * (0.5 + (1 + 4 / 256 if self._adapter.quantization.double else 4) / BLOCK)
         # Moments, then a 16-bit run's master weights, and their gradients if it has none in fp32.
@@ -141,6 +145,7 @@ class Sizer:
         # The distributed optimizer stores master weights even in fp32.
         state = (4 if run.optimizer == "sgd" else 8) + 4 * (run.item == 2 or is_distributed)
         stored = [(each, run.item + state * run.saves_optimizer) for each in trained]
+        stored += [(each, run.item) for each in trained if self._copies_adapters]
         stored += [(each, run.item) for each in holdings if run.saves_base and trained and not each.is_trained]
         return sum(size * each.size / layout.copies(of_experts=each.is_experts) for each, size in stored)
 
