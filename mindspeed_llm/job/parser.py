@@ -9,6 +9,7 @@ from megatron.training.arguments import add_megatron_arguments
 from mindspeed_llm.config import Traits
 from mindspeed_llm.job import options
 from mindspeed_llm.job.config import JobConfig
+from mindspeed_llm.options import step_or_best
 
 # Arguments that only a model's config or a checkpoint sets.
 _WITHOUT_FLAGS = asdict(Traits()) | {
@@ -24,7 +25,10 @@ _WITHOUT_FLAGS |= dict.fromkeys(("prompt_type", "append_eod", "ignored_keys", "m
 @functools.cache
 def _megatrons() -> ArgumentParser:
     """Slow: Megatron parses its own source for each flag's help."""
-    return add_megatron_arguments(ArgumentParser(add_help=False))
+    parser = add_megatron_arguments(ArgumentParser(add_help=False))
+    step = parser._option_string_actions["--ckpt-step"]
+    step.type, step.help = step_or_best, "the iteration of --load to take, or `best` (default: the newest)"
+    return parser
 
 
 def model_parser(command: str) -> ArgumentParser:

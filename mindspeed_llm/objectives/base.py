@@ -24,6 +24,7 @@ class Objective(ABC):
             `start`, which has the starting adapters. Without such a setting, it is `start`.
         metrics: What its step reports beside the loss, each with its key in a row of metrics. With any, the loss is
             not a cross-entropy, and has no perplexity.
+        judged_by: The figure of a validation that makes a checkpoint the best: the loss, or a key of `metrics`.
     """
 
     name: ClassVar[str]
@@ -32,6 +33,8 @@ class Objective(ABC):
     has_reference: ClassVar[bool] = False
     reference_setting: ClassVar[str | None] = None
     metrics: ClassVar[Mapping[str, str]] = {}
+    judged_by: ClassVar[str] = "lm loss"
+    higher_is_better: ClassVar[bool] = False
     works_with_graphs: ClassVar[bool] = True
     works_with_fsdp: ClassVar[bool] = True
 
