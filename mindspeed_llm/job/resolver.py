@@ -25,6 +25,7 @@ from mindspeed_llm.job import (
     lineage,
     model_flags,
     older_runs,
+    references,
     refusals,
     resume,
     revisions,
@@ -104,6 +105,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     has_weights = bool(has_unseen_weights or args.hf_model or start.checkpoint)
     adapter = training_flags.settle(arguments, start, hf_model, loaded, trains=trains, has_weights=has_weights)
     weight_sources.check(arguments, start, adapter, has_unseen_weights=has_unseen_weights)
+    reference = references.starting_adapters(arguments, start, adapter, trains=trains)
     policy = save_flags.settle(arguments)
     if args.sample_prompt:
         refusals.refuse_for_generation(arguments)
@@ -135,7 +137,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
         sources=sources,
         data=data,
         encoder=encoder,
-        job=_job(arguments, environment, weights, record, data, encoder, run_length),
+        job=replace(_job(arguments, environment, weights, record, data, encoder, run_length), reference=reference),
         policy=policy,
         recovery=recovery,
         length=run_length,

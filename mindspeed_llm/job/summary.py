@@ -18,6 +18,7 @@ def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSet
         ("model", f"{args.num_layers} layers, hidden size {args.hidden_size}, vocabulary {args.vocab_size:,}"),
         ("weights", _weights(args, start)),
         *([("adapters", _adapters(adapter))] if adapter else []),
+        *objectives.of(args).summary(args, has_adapters=adapter is not None),
         *(
             ("data", describe_data(corpus, data.samples.get(flag), counts[flag], in_full=args.verbose))
             for flag, corpus in data.corpora.items()

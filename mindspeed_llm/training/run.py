@@ -58,6 +58,7 @@ class Job:
     saver: Saver | None = None
     more_callbacks: Sequence[Callback] = ()
     last_callbacks: Sequence[Callback] = ()
+    reference: Callback | None = None  # Sets up the objective's, in training and in evaluation.
     continued: Path | None = None
     is_own_run: bool = False
 
@@ -156,6 +157,7 @@ class Job:
     def _run(self, data: Any, step: ForwardStep, callbacks: list[Callback]) -> None:
         set_args(self.args)
         set_run_config(self.run_config)
+        callbacks = [self.reference, *callbacks] if self.reference else callbacks
         callbacks = [*callbacks, self.saver] if self.saver else callbacks
         stateful = [each for each in (step, *callbacks) if isinstance(each, state.Stateful)]
         if self.continued:
