@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from mindspeed_llm.data.folders import files_in
 from mindspeed_llm.data.hub_files import hub_files
 from mindspeed_llm.data.manifest import Manifest
 from mindspeed_llm.data.packed import PackedFiles, PackedRecipe
+from mindspeed_llm.data.parts import MOST_SETS, Parts, names_of
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
 
@@ -30,12 +31,17 @@ _CONTENTS = {
 
 @dataclass(frozen=True)
 class Corpus:
-    """The tokenised form of one data flag. `raw` has the files that each of `files` was made from, if any."""
+    """The tokenised form of one data flag. `raw` has the files that each of `files` was made from, if any.
+
+    Attributes:
+        joined: If several names' raw files were joined, how many each name stands for.
+    """
 
     names: list[str]
     files: list[TokenFile]
     weights: list[float] | None
     raw: list[list[Path]]
+    joined: Sequence[int] = ()
 
     def as_flag_value(self) -> list[str]:
         if self.weights is None:
@@ -55,6 +61,27 @@ class Corpus:
     @property
     def manifests(self) -> list[Manifest]:
         return [file.manifest for file in self.files if file.manifest]
+
+    def sources(self) -> Iterator[list[tuple[str, int]]]:
+        """For each token file, the name and the tokens of each file that went into it."""
+        for file, raw in zip(self.files, self.raw, strict=True):
+            stored = file.manifest.sources if file.manifest else []
+            if raw and len(raw) == len(stored):
+                yield [(str(path), size) for path, (_, size) in zip(raw, stored, strict=True)]
+            else:
+                yield stored or [(file.prefix, file.total)]
+
+    def sets(self) -> Parts | None:
+        """Each path as a set to report by name, with its tokens. None if they are one set."""
+        if not 1 < len(self.names) <= MOST_SETS:
+            return None
+        if not self.joined:
+            return Parts(names_of(self.names), [file.total for file in self.files])
+        (sources,) = self.sources()
+        if len(sources) != sum(self.joined):  # Tokens of format 1 do not say.
+            return None
+        edges = np.cumsum([0, *(size for _, size in sources)])[np.cumsum([0, *self.joined])]
+        return Parts(names_of(self.names), np.diff(edges).tolist())
 
 
 @dataclass(frozen=True)
@@ -101,7 +128,9 @@ class Sources:
         sharing.dealt(f"sizes of {[file.prefix for file in files]}", files, TokenFile.check_size)
         for file in files:
             self._check(file, recipe, vocab_size)
-        return Corpus(self.names, files, self.weights, [each if isinstance(each, list) else [] for each in self.places])
+        raw = [each if isinstance(each, list) else [] for each in self.places]
+        joined = [len(each) for each in self.by_name if isinstance(each, list)] if len(files) < len(self.names) else []
+        return Corpus(self.names, files, self.weights, raw, joined)
 
     def _first_entry(self, number: int, recipe: cache.Recipe, cache_folder: Path) -> str | None:
         part = slice(number, number + 1) if self.places == self.by_name else slice(None)

@@ -1,6 +1,7 @@
 """Sharing a step's rows out among the data-parallel ranks, and joining each rank's into micro-batches."""
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,17 +36,22 @@ class Joining:
     multiple: int = 1
     in_lockstep: bool = False
 
-    def plan(self, sizes: Sequence[int], costs: Sequence[float], rank: int) -> list[list[int]]:
-        """For each of this rank's micro-batches, the indices of its rows. One may have none."""
+    def plan(
+        self, sizes: Sequence[int], costs: Sequence[float], rank: int, sets: Sequence[int] | None = None
+    ) -> list[list[int]]:
+        """For each of this rank's micro-batches, the indices of its rows. One may have none. `sets` stay apart."""
         hands = deal(costs, self.ranks)
-        batches = self._joined(hands[rank], sizes)
-        others = [self._joined(hand, sizes) for hand in hands] if self.in_lockstep else []
+        batches = self._joined(hands[rank], sizes, sets)
+        others = [self._joined(hand, sizes, sets) for hand in hands] if self.in_lockstep else []
         count = max(1, *map(len, [batches, *others]), min(self.stages, -(-len(sizes) // self.ranks)))
         while len(batches) < count + -count % self.multiple:
             _split_one(batches, costs)
         return [sorted(batch) for batch in batches]
 
-    def _joined(self, hand: list[int], sizes: Sequence[int]) -> list[list[int]]:
+    def _joined(self, hand: list[int], sizes: Sequence[int], sets: Sequence[int] | None = None) -> list[list[int]]:
+        if sets is not None:
+            groups = itertools.groupby(sorted(hand, key=sets.__getitem__), sets.__getitem__)
+            return [batch for _, own in groups for batch in self._joined(list(own), sizes)]
         return [[hand[place] for place in row] for row in pack([sizes[index] for index in hand], self.budget)]
 
 

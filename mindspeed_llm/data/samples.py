@@ -10,10 +10,12 @@ from typing import Self
 import numpy as np
 from megatron.core.datasets.utils import Split
 
-from mindspeed_llm.data.datasets import ENDLESS, EpochOrder, consecutive_windows
+from mindspeed_llm.data.datasets import ENDLESS, EpochOrder, consecutive_windows, positions_in
+from mindspeed_llm.data.mixing import Mix
+from mindspeed_llm.data.parts import BLANK, Parts
 from mindspeed_llm.data.tokens import TokenFile
 
-BLANK_ROW = -1
+BLANK_ROW = BLANK
 
 
 @dataclass(frozen=True)
@@ -66,20 +68,35 @@ class Samples:
     def __len__(self) -> int:
         return len(self.spans)
 
-    def part(self, chosen: range) -> Self:
-        span = slice(chosen.start, chosen.stop)
-        return replace(self, spans=self.spans[span], packs=None if self.packs is None else self.packs[span])
+    def take(self, chosen: np.ndarray) -> Self:
+        """`chosen` are ascending indices."""
+        is_one_run = len(chosen) and chosen[-1] - chosen[0] + 1 == len(chosen)
+        own = slice(chosen[0], chosen[-1] + 1) if is_one_run else chosen  # A slice makes no copy.
+        return replace(self, spans=self.spans[own], packs=None if self.packs is None else self.packs[own])
+
+    def positions(self) -> np.ndarray:
+        """Where each starts, were the files joined."""
+        return positions_in(self.files, self.spans[:, 0, 0], self.spans[:, 0, 1])
+
+    def record_positions(self) -> np.ndarray:
+        """The same of the files' records, with those that gave no sample."""
+        each = (file.record_offsets()[: -1 : self.spans.shape[1]] for file in self.files)
+        firsts = itertools.accumulate((file.total for file in self.files), initial=0)
+        return np.concatenate([first + starts for first, starts in zip(firsts, each, strict=False)])
 
     def sizes(self) -> np.ndarray:
         """How many tokens each sample puts through the model. Its last is only predicted."""
         return (self.spans[..., 2] - self.spans[..., 1] - 1).sum(1)
 
     def trained_tokens(self) -> int:
-        total = 0
+        return sum(self.trained_tokens_by_file())
+
+    def trained_tokens_by_file(self) -> list[int]:
+        counts = []
         for number, file in enumerate(self.files):
             _, starts, stops = self.spans[self.spans[..., 0] == number].T
-            total += int((file.trained_before(stops) - file.trained_before(starts + 1)).sum())
-        return total
+            counts.append(int((file.trained_before(stops) - file.trained_before(starts + 1)).sum()))
+        return counts
 
     def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each side's tokens, and which of them are trained."""
@@ -114,17 +131,25 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 class Rows:
-    """What a batch size counts: single samples, or as many as fit in `capacity` tokens."""
+    """What a batch size counts: single samples, or as many as fit in `capacity` tokens.
 
-    def __init__(self, samples: Samples, capacity: int | None) -> None:
+    Args:
+        parts: With their sizes in samples. No row holds samples of two. The attribute counts rows.
+    """
+
+    def __init__(self, samples: Samples, capacity: int | None, parts: Parts | None = None) -> None:
         self.samples = samples
         self._members, self._edges = np.arange(len(samples)), np.arange(len(samples) + 1)
         if samples.packs is not None:
             self._edges = np.flatnonzero(np.diff(samples.packs, prepend=-1, append=-1))
         elif capacity is not None:
-            rows = pack(samples.sizes().tolist(), capacity)
-            self._members = np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int64)
-            self._edges = np.cumsum([0, *map(len, rows)])
+            sizes, lengths = samples.sizes(), [0]
+            for start, stop in itertools.pairwise(parts.edges if parts else (0, len(samples))):
+                rows = pack(sizes[start:stop].tolist(), capacity)
+                self._members[start:stop] = start + np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int64)
+                lengths += map(len, rows)
+            self._edges = np.cumsum(lengths)
+        self.parts = parts and replace(parts, sizes=np.diff(np.searchsorted(self._edges, parts.edges)).tolist())
 
     def __len__(self) -> int:
         return len(self._edges) - 1
@@ -158,12 +183,24 @@ class RowOrder:
 
     Args:
         tops_up: In training, an epoch's first rows come again in place of the blank ones.
+        places: For held-out rows, their numbers in turn, with blanks among them. `count` counts those too.
+        mix: Gives the rows in place of all that, with no blank ones.
     """
 
     def __init__(
-        self, split: Split, count: int, period: int, seed: int, *, shuffles: bool = True, tops_up: bool = False
+        self,
+        split: Split,
+        count: int,
+        period: int,
+        seed: int,
+        *,
+        shuffles: bool = True,
+        tops_up: bool = False,
+        places: np.ndarray | None = None,
+        mix: Mix | None = None,
     ) -> None:
         self.index_split, self._count, self._period = split, count, period
+        self._places, self._mix = places, mix
         self._shuffles, self._tops_up = (wish and split == Split.train for wish in (shuffles, tops_up))
         self._order = EpochOrder(count, seed)
 
@@ -174,6 +211,8 @@ class RowOrder:
         return np.array([self.index_split.value, self.rows(int(index), 1)[0], index])
 
     def rows(self, start: int, count: int) -> np.ndarray:
+        if self._mix is not None:
+            return self._mix.items(start, count)
         epochs, rows = np.divmod(np.arange(start, start + count), self._period)
         if self._tops_up:
             rows %= self._count
@@ -181,4 +220,4 @@ class RowOrder:
         for epoch in range(epochs[0], epochs[-1] + 1) if self._shuffles else ():
             chosen = (epochs == epoch) & (rows != BLANK_ROW)
             rows[chosen] = self._order.of(epoch)[rows[chosen]]
-        return rows
+        return rows if self._places is None else np.where(rows == BLANK_ROW, rows, self._places[rows])

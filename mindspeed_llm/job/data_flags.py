@@ -8,10 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from megatron.core.datasets.blended_megatron_dataset_config import (
-    convert_split_vector_to_split_matrix,
-    parse_and_normalize_split,
-)
+from megatron.core.datasets.utils import Split
 
 from mindspeed_llm import objectives
 from mindspeed_llm.checkpoint.record import RunRecord
@@ -24,6 +21,7 @@ from mindspeed_llm.data.formats import KeyMap, kind_of_records
 from mindspeed_llm.data.packed import PackedFiles
 from mindspeed_llm.data.prompt_types import PromptType
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
+from mindspeed_llm.data.splits import Share, shares_of
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.digests import default_cache_folder
 from mindspeed_llm.errors import UserError
@@ -43,7 +41,6 @@ _SPLITS_WANTED = {
 _OUTPUTS = ("save", "load", "metrics_file", "tensorboard_dir", "data_cache_path")
 _MOST_WORKERS = 16
 
-type Share = tuple[float, float]
 # By the flag that the data counts as, which its own `flag` may differ from.
 type SourcesByFlag = Mapping[str, Sources]
 
@@ -54,8 +51,9 @@ def named_paths(arguments: Arguments) -> dict[str, tuple[list[str], list[float] 
     return {name: split_weights(arguments.flag(name), words) for name, words in given.items() if words}
 
 
-def no_weights_for_samples(flag: str) -> UserError:
-    return UserError(f"{flag}: an epoch takes each sample once, so there are no weights. Give the paths alone.")
+def is_weighted(arguments: Arguments) -> bool:
+    """Whether the data to train on is."""
+    return any(weights for name, (_, weights) in named_paths(arguments).items() if name not in _PER_SPLIT[1:])
 
 
 def check_data_is_named(arguments: Arguments, *, trains: bool) -> None:
@@ -71,6 +69,9 @@ def check_data_is_named(arguments: Arguments, *, trains: bool) -> None:
         flag = arguments.flag(next(name for name in _PER_SPLIT if getattr(args, name)))
         other = "--mock-data makes up" if args.mock_data else "--split divides --data-path into"
         raise UserError(f"{other} the training, validation and test sets, and {flag} names one. Leave one out.")
+    if per_split and (name := next(filter(arguments.given, ("split_method", "split_seed")), None)):
+        flag = arguments.flag(next(name for name in _PER_SPLIT if getattr(args, name)))
+        raise UserError(f"{arguments.flag(name)} would be ignored, as nothing is split beside {flag}. Leave one out.")
     if per_split and args.data_path:
         arguments.imply("--data-path", train_data_path=arguments.forget("data_path"))
 
@@ -171,18 +172,20 @@ def _adopt_template(arguments: Arguments, corpora: dict[str, Corpus]) -> None:
         args.chat_template = used[0]
 
 
-def settle_split(arguments: Arguments, has_data: Callable[[Share], bool]) -> list[Share | None]:
+def settle_split(arguments: Arguments, has_data: Callable[[Split, Share], bool]) -> list[Share | None]:
     """Megatron would loop for ever on a split without tokens."""
     args = arguments.args
+    if arguments.given("split_seed") and args.split_method != "random":
+        raise UserError("--split-seed would be ignored without --split-method random. Add that, or leave it out.")
     if args.train_data_path:
         args.split = None
         return []
     args.split = args.split or _DEFAULT_SPLIT
     if not re.fullmatch(r"(?=[0.]*[1-9])\d*\.?\d+(\s*[,/]\s*\d*\.?\d+){0,2}", args.split.strip()):
         raise UserError(f"--split {args.split}: give the shares for training, validation and test, as in 90,10,0.")
-    shares = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split))
-    for name, share in zip(("training", "validation", "test"), shares, strict=True):
-        if share is None or has_data(share):
+    shares = shares_of(args.split)
+    for split, name, share in zip(Split, ("training", "validation", "test"), shares, strict=True):
+        if share is None or has_data(split, share):
             continue
         if arguments.given("split") or name == "training":
             raise UserError(f"--split {args.split} leaves no data for {name}. Give it a larger share, or 0.")
@@ -197,7 +200,7 @@ def settle_split(arguments: Arguments, has_data: Callable[[Share], bool]) -> lis
 def split_text(arguments: Arguments, corpora: dict[str, Corpus]) -> int | None:
     """Settle the split, and return how many sequences an epoch has. None if the data has no epochs."""
     files = corpora["--data-path"].files if "--data-path" in corpora else []
-    shares = settle_split(arguments, lambda share: all(tokens_in_share(file, share) > 1 for file in files))
+    shares = settle_split(arguments, lambda _, share: all(tokens_in_share(file, share) > 1 for file in files))
     corpus, share = corpora.get("--data-path") or corpora.get("--train-data-path"), shares[0] if shares else (0, 1)
     if corpus is None or share is None or corpus.weights or len(corpus.files) > 1:
         return None

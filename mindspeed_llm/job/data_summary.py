@@ -5,10 +5,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from megatron.core.datasets.blended_megatron_dataset_config import (
-    convert_split_vector_to_split_matrix,
-    parse_and_normalize_split,
-)
 from megatron.core.datasets.utils import Split
 
 from mindspeed_llm import console
@@ -16,9 +12,13 @@ from mindspeed_llm.data.corpus import Corpus
 from mindspeed_llm.data.datasets import share_of, tokens_in_share
 from mindspeed_llm.data.fields import MARKED_OFF, unused, unused_name
 from mindspeed_llm.data.folders import listed
+from mindspeed_llm.data.mixing import Mix
 from mindspeed_llm.data.samples import Samples
+from mindspeed_llm.data.splits import shares_of
 from mindspeed_llm.job.job_data import Data
-from mindspeed_llm.job.sample_flags import SPLIT_OF
+from mindspeed_llm.job.length import samples_in_all
+from mindspeed_llm.job.resume import Start
+from mindspeed_llm.job.sample_rows import SPLIT_OF
 
 _USES = {Split.train: "for training", Split.valid: "for validation", Split.test: "for testing"}
 _MOST_FILES = 20
@@ -35,6 +35,28 @@ def describe_data(
     return console.without_controls("\n  ".join([_headline(corpus, samples), *lines]))
 
 
+def describe_mix(args: Namespace, start: Start, data: Data) -> str | None:
+    """What each source gives to the whole run. Lines after the first are indented."""
+    rows = data.rows.get(Split.train)
+    if rows is None or (parts := rows.parts) is None or parts.weights is None:
+        return None
+    unit, total = "packed rows" if args.pack else unit_of(rows.samples), max(1, samples_in_all(args, start))
+    drawn = np.array(Mix(parts.sizes, parts.weights, args.seed).counts(total))
+    passes = drawn / parts.sizes
+    tokens = passes * rows.samples.trained_tokens_by_file()
+    lines = [
+        f"{name}: {count / total:.1%} of the {unit}, about {share:.0%} of the trained tokens, "
+        f"{times:,.2f} passes over its {size:,}"
+        for name, size, count, share, times in zip(
+            parts.names, parts.sizes, drawn, tokens / tokens.sum(), passes, strict=True
+        )
+    ]
+    if not args.verbose and len(lines) > _MOST_FILES + 1:
+        lines[_MOST_FILES:] = [f"{len(lines) - _MOST_FILES:,} more sources, which --verbose lists"]
+    headline = f"the run draws {total:,} {unit} by weight; an epoch is {len(rows):,}, as many as the sources hold"
+    return console.without_controls("\n  ".join([headline, *lines]))
+
+
 def unit_of(samples: Samples | None) -> str:
     return "tokens" if samples is None else "pairs" if samples.spans.shape[1] == 2 else "samples"
 
@@ -46,7 +68,7 @@ def counts_in_splits(args: Namespace, flag: str, data: Data) -> Counts:
     if data.rows:
         own = [split for split in data.rows if SPLIT_OF.get(flag, split) == split]
         return {_USES[split]: _samples_by_file(corpus, data.rows[split].samples) for split in own}
-    shares = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split))
+    shares = shares_of(args.split)
     return {_USES[split]: _tokens_by_file(corpus, share) for split, share in zip(Split, shares, strict=True) if share}
 
 
@@ -55,7 +77,10 @@ def untrained_warning(corpus: Corpus, counts: Counts | None) -> str | None:
         return None
     if not (idle := [name for name, count in zip(_names(corpus), trained, strict=True) if not count]):
         return None
-    cure = "--split holds out the end of the joined files; --valid-data-path names files to hold out"
+    cure = (
+        "--split holds out the end of the joined files, unless --split-method takes some of each; "
+        "--valid-data-path names files to hold out"
+    )
     is_held_out = any(not each[0] and any(each) for each in zip(*counts.values(), strict=True))
     return (
         f"warning: training gets nothing from {listed(idle)}. {cure if is_held_out else 'Check the skipped records'}."
@@ -110,18 +135,8 @@ def _files(corpus: Corpus, samples: Samples | None, counts: Counts | None, *, in
         yield f"{name}: {', '.join(figures)}"
 
 
-def _sources(corpus: Corpus) -> Iterator[list[tuple[str, int]]]:
-    """For each token file, the name and the tokens of each file that went into it."""
-    for file, raw in zip(corpus.files, corpus.raw, strict=True):
-        stored = file.manifest.sources if file.manifest else []
-        if raw and len(raw) == len(stored):
-            yield [(str(path), size) for path, (_, size) in zip(raw, stored, strict=True)]
-        else:
-            yield stored or [(file.prefix, file.total)]
-
-
 def _names(corpus: Corpus) -> list[str]:
-    return [name for each in _sources(corpus) for name, _ in each]
+    return [name for each in corpus.sources() for name, _ in each]
 
 
 def _edges(sources: list[tuple[str, int]]) -> np.ndarray:
@@ -130,13 +145,13 @@ def _edges(sources: list[tuple[str, int]]) -> np.ndarray:
 
 def _samples_by_file(corpus: Corpus, samples: Samples) -> list[int]:
     numbers, starts, _ = samples.spans[:, 0].T
-    each = (np.searchsorted(starts[numbers == at], _edges(sources)) for at, sources in enumerate(_sources(corpus)))
+    each = (np.searchsorted(starts[numbers == at], _edges(sources)) for at, sources in enumerate(corpus.sources()))
     return [count for before in each for count in np.diff(before).tolist()]
 
 
 def _tokens_by_file(corpus: Corpus, share: tuple[float, float]) -> list[int]:
     counts: list[int] = []
-    for file, sources in zip(corpus.files, _sources(corpus), strict=True):
+    for file, sources in zip(corpus.files, corpus.sources(), strict=True):
         span = share_of(file.total, share)
         is_joined = len(sources) > 1
         counts += (

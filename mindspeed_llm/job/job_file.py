@@ -25,6 +25,7 @@ _REPEATABLE = (
     *("seq_length", "global_batch_size", "seed", "optimizer", "lr", "min_lr", "lr_decay_style", "weight_decay"),
     *("clip_grad", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "tensor_model_parallel_size"),
     *("pipeline_model_parallel_size", "context_parallel_size", "expert_model_parallel_size"),
+    *("split_method", "split_seed"),
 )
 _LENGTHS = ("epochs", "train_iters", "train_samples")
 _OF_THE_START = {"hf_model", "load", "pretrained_checkpoint", "finetune", "tokenizer_model", "stage"}.union(

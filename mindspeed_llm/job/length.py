@@ -1,6 +1,7 @@
 """How long a run is, and where in its schedule it stands when it goes on with another batch size."""
 
 import math
+from argparse import Namespace
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ from megatron.training.utils.checkpoint_utils import TRAIN_STATE_FILE
 from mindspeed_llm import objectives
 from mindspeed_llm.checkpoint.record import Checkpoint, damaged
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.job import data_flags
 from mindspeed_llm.job.arguments import Arguments, Source
 from mindspeed_llm.job.megatron_errors import refusals_as_errors
 from mindspeed_llm.job.resume import STRETCHES, Start
@@ -52,7 +54,7 @@ def settle(arguments: Arguments, start: Start, per_epoch: int | None) -> Length:
         elif args.train_iters and not (args.no_load_optim or start.rank_files):
             _check_batch_schedule(arguments, length.first_iteration, consumed)
         length.callbacks += _legacy_start(arguments, start, length.first_iteration, consumed)
-    goes_by_samples = bool(args.epochs and per_epoch and length.extra_samples and objectives.of(args).reads_text)
+    goes_by_samples = bool(args.epochs and per_epoch and length.extra_samples and _is_a_stream(arguments))
     is_known = bool(per_epoch or args.train_iters or args.train_samples)
     if goes_by_samples:
         remaining = max(0, math.ceil(round(args.epochs * per_epoch, 6)) - consumed)
@@ -70,6 +72,20 @@ def settle(arguments: Arguments, start: Start, per_epoch: int | None) -> Length:
         schedule = ScheduleBySamples(args.lr_warmup_fraction) if goes_by_samples else ScheduleBySteps()
         length.callbacks += [schedule] if args.train_iters else []
     return length
+
+
+def _is_a_stream(arguments: Arguments) -> bool:
+    """Whether the data's order is the same at any batch size."""
+    return objectives.of(arguments.args).reads_text or data_flags.is_weighted(arguments)
+
+
+def samples_in_all(args: Namespace, start: Start) -> int:
+    """What a settled run will have consumed at its end, if its batch size stays."""
+    batch, steps, consumed = args.global_batch_size, 0, 0
+    if start.checkpoint and start.continues:
+        steps, consumed = start.checkpoint.iteration, _consumed(start, start.checkpoint, batch)
+    remaining = (args.train_samples - consumed) // batch if args.train_samples else args.train_iters - steps
+    return consumed + batch * remaining
 
 
 def _consumed(start: Start, checkpoint: Checkpoint, batch: int) -> int:

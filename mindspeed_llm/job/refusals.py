@@ -33,7 +33,8 @@ _IN_OUR_LAYERS = (
 
 # By the kind of data, the arguments that only the other kind has a use for.
 _NOT_FOR_TEXT = (
-    "pack map_keys show chat_template chat_template_kwargs stage no_shuffle padded_samples micro_batch_tokens"
+    "pack map_keys show chat_template chat_template_kwargs stage no_shuffle padded_samples micro_batch_tokens "
+    "split_method split_seed"
 )
 _NOT_FOR_SAMPLES = (
     "json_keys mock_data eod_mask_loss step_batch_size_schedule decrease_batch_size_if_needed dataloader_type "

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from mindspeed_llm import console, logs
 from mindspeed_llm.training.readback import Readback
+from mindspeed_llm.training.set_losses import key_of, names_in
 
 
 def _listed(figures: Mapping[str, float], digits: int) -> str:
@@ -40,6 +41,16 @@ class _Reporter(Callback):
         """With figures of its own, the loss is no cross-entropy."""
         loss = float(losses["lm loss"])
         return self._own_figures(losses) or {"perplexity": math.exp(loss) if loss < 700 else math.inf}
+
+    def _report_sets(self, losses: Mapping[str, Tensor], digits: int) -> dict[str, float]:
+        """Prints a line for each held-out set, if there are several, and returns their figures."""
+        figures = {}
+        for name in names_in(losses):
+            own = {key: losses[key_of(key, name)] for key in losses if key_of(key, name) in losses}
+            loss = float(own["lm loss"])
+            console.say(f"  {name}: {loss:.{digits + 2}f} ({_listed(self._beside_loss(own), digits)})")
+            figures |= {f"{key}/{name}": value for key, value in {"loss": loss, **self._own_figures(own)}.items()}
+        return figures
 
     def _open_bar(self, description: str, total: int, done: int = 0) -> None:
         self._bar = tqdm(
@@ -122,7 +133,7 @@ class TrainingMetrics(_Reporter):
             iteration, losses = get_train_state().iteration, context.total_loss_dict
             loss = float(losses["lm loss"])
             console.say(f"{name} loss at iteration {iteration}: {loss:.4f} ({_listed(self._beside_loss(losses), 2)})")
-            figures = {"loss": loss, **self._own_figures(losses)}
+            figures = {"loss": loss, **self._own_figures(losses), **self._report_sets(losses, 2)}
             self._publish({"iteration": iteration} | {f"{name}_{key}": value for key, value in figures.items()})
 
     def _publish(self, record: dict[str, Any]) -> None:
@@ -146,5 +157,7 @@ class EvaluationResult(_Reporter):
         if console.is_speaker():
             loss, others = float(context.total_loss_dict["lm loss"]), self._beside_loss(context.total_loss_dict)
             console.say(f"loss {loss:.6f}, {_listed(others, 4)}, over {self._tokens:,} tokens")
-            console.emit_json({"loss": loss, **others, "tokens": self._tokens})
-            self._append({"iteration": context.train_state.iteration, "validation_loss": loss})
+            by_set = self._report_sets(context.total_loss_dict, 4)
+            console.emit_json({"loss": loss, **others, "tokens": self._tokens, **by_set})
+            figures = {f"validation_{key}": value for key, value in {"loss": loss, **by_set}.items()}
+            self._append({"iteration": context.train_state.iteration} | figures)

@@ -4,14 +4,20 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.datasets.utils import Split
+from megatron.training import get_train_state
 
-from mindspeed_llm.data.datasets import CorpusDataset, Passes, RecordWindows
+from mindspeed_llm import console
+from mindspeed_llm.data.datasets import CorpusDataset, Passes, RecordWindows, WindowsBySet
+from mindspeed_llm.data.mixing import Mix
+from mindspeed_llm.data.parts import Parts, too_small_warning
 from mindspeed_llm.data.samples import RowOrder, Rows
 from mindspeed_llm.errors import UserError
 
@@ -21,6 +27,12 @@ def _reads_data() -> bool:
     return parallel_state.get_tensor_model_parallel_rank() == 0
 
 
+def _start_passes_afresh(sets: Mapping[Split, Parts]) -> None:
+    """A set is known by its place in a pass, and Megatron's loader would resume at a count of another batch size."""
+    if sets:
+        get_train_state().consumed_valid_samples = 0
+
+
 class TrainingData:
     """Megatron's training set, with validation and test sets that do not depend on the layout.
 
@@ -28,12 +40,20 @@ class TrainingData:
         held_out_samples: Every validation scores the same samples, at most this many; infinity for all. None keeps
             Megatron's way, in which each takes the next `--eval-iters` batches.
         extra_samples: What earlier steps took beyond today's batch size.
+        sets: Where a split has several to report by name, with their tokens. Once built, the attribute counts samples.
     """
 
     is_distributed = True
 
-    def __init__(self, run_config: Any, held_out_samples: float | None, extra_samples: int = 0) -> None:
+    def __init__(
+        self,
+        run_config: Any,
+        held_out_samples: float | None,
+        extra_samples: int = 0,
+        sets: Mapping[Split, Parts] | None = None,
+    ) -> None:
         self._run, self._limit, self._extra_samples = run_config, held_out_samples, extra_samples
+        self.sets = dict(sets or {})
         self._built: tuple[Any, Any, Any] | None = None
         self.has_validation = False
 
@@ -44,6 +64,7 @@ class TrainingData:
     def __call__(self, sizes: tuple[int, int, int], vp_stage: int | None = None) -> tuple[Any, Any, Any]:
         if self._built is None:
             self._built = self._build(list(sizes))
+        _start_passes_afresh(self.sets)
         return self._built
 
     def _build(self, sizes: list[Any]) -> tuple[Any, Any, Any]:
@@ -71,6 +92,14 @@ class TrainingData:
             lengths = [length if share else 0 for length, share in zip(lengths, shares, strict=True)]
         counts = [int(min(length, self._limit or length)) for length in lengths[1:]]
         periods, validation = counts, self._run.validation
+        places: list[np.ndarray | None] = [None, None]
+        for number, split in enumerate((Split.valid, Split.test)):
+            if split in self.sets:
+                held_out[number] = self._by_set(split, held_out[number], counts[number], config.sequence_length)
+                places[number] = own = self.sets[split].padded(validation.eval_micro_batch_size)
+                counts[number] = len(own)
+        if Split.valid in self.sets or 0 < lengths[1] < (self._limit or 0):  # Else the user has asked for so few.
+            self._warn_if_few(lengths[1:2])
         if self._limit is not None:
             validation.eval_iters = math.ceil(max(counts) / validation.eval_global_batch_size)
             periods = [validation.eval_iters * validation.eval_global_batch_size] * 2
@@ -78,10 +107,26 @@ class TrainingData:
             validation.eval_iters = 0
         self.has_validation = counts[0] > 0 and validation.eval_iters > 0
         valid, test = (
-            Passes(dataset, count, period, config.sequence_length) if count and dataset is not None else None
-            for dataset, count, period in zip(held_out, counts, periods, strict=True)
+            Passes(dataset, count, period, config.sequence_length, own) if count and dataset is not None else None
+            for dataset, count, period, own in zip(held_out, counts, periods, places, strict=True)
         )
         return train, valid, test
+
+    def _by_set(
+        self, split: Split, windows: CorpusDataset | BlendedDataset | None, count: int, length: int
+    ) -> WindowsBySet | None:
+        grouped = None if windows is None else WindowsBySet(windows, count, self.sets[split], length)
+        shared = [grouped.sets if grouped else self.sets[split]]
+        dist.broadcast_object_list(shared, src=0)
+        self.sets[split] = shared[0]
+        return grouped
+
+    def _warn_if_few(self, counts: list[int]) -> None:
+        sets, cure = self.sets.get(Split.valid), "Hold out more text"
+        if sets:
+            counts, cure = sets.sizes, f"{cure}, or raise --eval-samples"
+        if warning := too_small_warning(sets.names if sets else (), counts, "sequence(s)", cure):
+            console.say(warning)
 
 
 class EvaluationData:
@@ -91,31 +136,44 @@ class EvaluationData:
 
     def __init__(self, run_config: Any, windows: RecordWindows) -> None:
         validation = run_config.validation
-        validation.eval_iters = math.ceil(len(windows) / validation.eval_global_batch_size)
+        self.sets = {Split.valid: windows.sets} if windows.sets else {}
+        places = windows.sets.padded(validation.eval_micro_batch_size) if windows.sets else None
+        count = len(windows if places is None else places)
+        validation.eval_iters = math.ceil(count / validation.eval_global_batch_size)
         period = validation.eval_iters * validation.eval_global_batch_size
-        self._passes = Passes(windows, len(windows), period, run_config.model.transformer.max_seq_length_per_sample)
+        self._passes = Passes(windows, count, period, run_config.model.transformer.max_seq_length_per_sample, places)
 
     def __call__(self, sizes: Any, vp_stage: int | None = None) -> tuple[None, Passes | None, None]:
         return None, self._passes if _reads_data() else None, None
 
 
 class SampleData:
-    """Fine-tuning rows, for every rank. Each epoch and each validation is a whole number of batches."""
+    """Fine-tuning rows, for every rank. A validation is a whole number of batches, as is an unmixed epoch."""
 
     is_distributed = True
 
-    def __init__(self, run_config: Any, rows: Mapping[Split, Rows], **order: bool) -> None:
-        validation, batch = run_config.validation, run_config.train.global_batch_size
-        held_out = max((len(each) for split, each in rows.items() if split != Split.train), default=0)
-        validation.eval_iters = math.ceil(held_out / validation.eval_global_batch_size)
-        self.rows, self.orders = rows, {}
-        for split, each in rows.items():
-            period = validation.eval_iters * validation.eval_global_batch_size
-            if split == Split.train:
-                period = math.ceil(len(each) / batch) * batch
-            self.orders[split] = RowOrder(split, len(each), period, run_config.rng.seed, **order)
+    def __init__(
+        self, run_config: Any, rows: Mapping[Split, Rows], *, shuffles: bool = True, tops_up: bool = False
+    ) -> None:
+        validation, batch, seed = run_config.validation, run_config.train.global_batch_size, run_config.rng.seed
+        self.rows, held_out = rows, {split: each for split, each in rows.items() if split != Split.train}
+        self.sets = {split: each.parts for split, each in held_out.items() if each.parts}
+        places = {split: sets.padded(validation.eval_micro_batch_size) for split, sets in self.sets.items()}
+        counts = {split: len(places.get(split, each)) for split, each in held_out.items()}
+        validation.eval_iters = math.ceil(max(counts.values(), default=0) / validation.eval_global_batch_size)
+        period = validation.eval_iters * validation.eval_global_batch_size
+        self.orders = {
+            split: RowOrder(split, counts[split], period, seed, places=places.get(split)) for split in counts
+        }
+        if (trained := rows.get(Split.train)) is not None:
+            parts, period = trained.parts, math.ceil(len(trained) / batch) * batch
+            mix = Mix(parts.sizes, parts.weights, seed, shuffles=shuffles) if parts and parts.weights else None
+            self.orders[Split.train] = RowOrder(
+                Split.train, len(trained), period, seed, shuffles=shuffles, tops_up=tops_up, mix=mix
+            )
         self.validation = self.orders.get(Split.valid)
         self.has_validation = self.validation is not None
 
     def __call__(self, sizes: Any, vp_stage: int | None = None) -> tuple[RowOrder | None, ...]:
+        _start_passes_afresh(self.sets)
         return tuple(self.orders.get(split) for split in Split)

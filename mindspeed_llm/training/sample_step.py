@@ -66,7 +66,12 @@ class SampleStep(ForwardStep):
         rows, table = rows[rows != BLANK_ROW], self._data.rows[Split(split)]
         costs = table.sizes[rows] + table.attention_sizes[rows] / (_TOKENS_PER_HIDDEN_UNIT * self._config.hidden_size)
         numbers = np.stack([np.full_like(rows, split), rows], 1)
-        return [numbers[batch] for batch in joining.plan(table.sizes[rows].tolist(), costs.tolist(), rank)]
+        sets = self._data.sets.get(Split(split))
+        owners = sets.owners(rows).tolist() if sets else None
+        batches = joining.plan(table.sizes[rows].tolist(), costs.tolist(), rank, owners)
+        if sets:
+            self.set_losses.expect([rows[batch[0]] if batch else BLANK_ROW for batch in batches])
+        return [numbers[batch] for batch in batches]
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
         stage = stage_of(model)

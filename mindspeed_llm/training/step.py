@@ -27,6 +27,7 @@ from mindspeed_llm.training import indexer_loss, mtp_loss
 from mindspeed_llm.training.graphs.replay import Pass, StageGraphs
 from mindspeed_llm.training.readback import TRAINED_TOKENS, Readback
 from mindspeed_llm.training.router_losses import Contents, RouterLosses
+from mindspeed_llm.training.set_losses import SetLosses
 
 type Report = dict[str, Tensor]
 
@@ -52,6 +53,7 @@ class ForwardStep:
         self._separates_documents = run_config.data.dataset.reset_attention_mask
         self._megatron_loss = build_loss_func(run_config)
         self.readback = Readback()
+        self.set_losses = SetLosses({}, 1)
         self.graphs: dict[GPTModel, StageGraphs] = {}
 
     def run_schedule(self, schedule: Callable[..., list[Report]], **options: object) -> list[Report]:
@@ -59,7 +61,9 @@ class ForwardStep:
         if self._config.cargo is not None:  # The schedule takes the shape of what stages send from this.
             options["micro_batch_size"] = cast(int, options["micro_batch_size"]) * self._config.cargo.widening
         if not cast(list[Module], options["model"])[0].training:
-            return schedule(**options)
+            reports = schedule(**options)
+            self.set_losses.add(reports)
+            return reports
         if has_router_losses(self._config) or self._config.indexer_loss_coeff:
             self._with_layers_losses(schedule, **options)
         else:
