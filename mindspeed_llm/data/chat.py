@@ -14,7 +14,7 @@ from mindspeed_llm.data.answers import Formatted, Span
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.examples import Completion, Conversation, Example
 from mindspeed_llm.data.fields import BadRecord, unused
-from mindspeed_llm.data.messages import Message, is_trained
+from mindspeed_llm.data.messages import Message, Tool, is_trained
 from mindspeed_llm.data.readers import Piece, pieces_of
 from mindspeed_llm.data.template import CUT, ESCAPED_CUT, STAND_IN, Template, default_template, passing_through
 from mindspeed_llm.data.template_settings import has_setting
@@ -66,17 +66,18 @@ class ChatEncoder:
         formatted = Formatted(self._template, Conversation(messages, []), set())
         return self._runs(formatted.text, formatted.spans, to_the_end=False)[-1][-1]
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The tokens after which the model answers."""
-        return self.tokens(self.render(self._as_text(messages), opens_answer=True))
+        return self.tokens(self.render(self._as_text(messages), self._as_text(tools), opens_answer=True))
 
-    def render(self, messages: list[Message], *, opens_answer: bool) -> str:
+    def render(self, messages: list[Message], tools: Sequence[Tool] = (), *, opens_answer: bool) -> str:
         """The text after which the model writes. Unless it `opens_answer`, the last message is left open."""
-        fitted, _ = self._template.fitted(messages, [], set())
+        fitted, shown = self._template.fitted(messages, tools, set())
         if opens_answer:
-            return self._template.render(fitted, opens_answer=True)
+            return self._template.render(fitted, shown, opens_answer=True)
         *earlier, last = fitted
-        return self._template.render([*earlier, last | {"content": last["content"] + STAND_IN}]).partition(STAND_IN)[0]
+        left_open = last | {"content": last["content"] + STAND_IN}
+        return self._template.render([*earlier, left_open], shown).partition(STAND_IN)[0]
 
     def encode(self, example: Example) -> Encoded | None:
         """None if there is no answer."""
