@@ -149,7 +149,7 @@ def refuse_for_traits(arguments: Arguments) -> None:
     is_carrying = args.layer_scalar and Architecture.of(vars(args)).cargo(1, sequence_parallel=False)
     clashes = {
         "ckpt_format": args.moe_biases and args.ckpt_format != "torch_dist",
-        "optimizer": args.moe_biases and args.optimizer not in ("adam", "sgd"),
+        "optimizer": args.moe_biases and args.optimizer not in ("adam", "sgd", "muon"),
         "use_cpu_initialization": args.moe_biases and args.use_cpu_initialization,
         "attention_mask_type": args.delta_net and args.attention_mask_type == "general",
         "moe_shared_expert_overlap": args.experts_beside_dense and args.moe_shared_expert_overlap,
