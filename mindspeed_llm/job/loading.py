@@ -7,7 +7,7 @@ import functools
 import json
 import os
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -71,6 +71,7 @@ class ResolvedModel:
 
     arguments: Arguments
     request: Request
+    start: resume.Start
     config: GPTModelConfig
     weights: Weights
     adapter: AdapterSettings | None
@@ -103,17 +104,24 @@ class ResolvedModel:
 
 def is_inference(config: JobConfig) -> bool:
     """Whether it runs without Megatron's loop, and so is for `resolve_model`."""
-    return config.command in ("generate", "chat", "load") or "task" in config.given
+    return config.command in ("generate", "chat", "compare", "load") or "task" in config.given
 
 
 def resolve_together(config: JobConfig) -> ResolvedModel:
     """Where every rank of a launcher asks for the model."""
+    with together(config) as environment:
+        return resolve_model(config, environment)
+
+
+@contextlib.contextmanager
+def together(config: JobConfig) -> Iterator[Environment]:
+    """The ranks share the work of resolving, and fail as one."""
     with (
         contextlib.closing(host_group_of(config)) as host_group,
         host_group.failing_together(),
         sharing.among(host_group),
     ):
-        return resolve_model(config, Environment(console.note))
+        yield Environment(console.note)
 
 
 def resolve_model(config: JobConfig, environment: Environment) -> ResolvedModel:
@@ -158,6 +166,7 @@ def _resolve_model(config: JobConfig, environment: Environment) -> ResolvedModel
     return ResolvedModel(
         arguments=arguments,
         request=request,
+        start=start,
         config=model,
         weights=weights,
         adapter=adapter,
@@ -176,7 +185,7 @@ def _request(arguments: Arguments, environment: Environment) -> Request:
                 f"{arguments.flag(name)} would be ignored without --apply-chat-template. Add that, or leave it out."
             )
         return Request(local_tasks=local_tasks)
-    if command == "load":
+    if command in ("load", "compare"):
         return Request()
     if command == "chat":
         arguments.imply("chat", chat=True)
