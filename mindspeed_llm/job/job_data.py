@@ -37,7 +37,7 @@ class Data:
         elif self.windows is not None:
             job.evaluate_text(self.windows)
         else:
-            job.train_on_text(self.held_out_samples)
+            job.train_on_text(self.held_out_samples, self.text_sets)
 
 
 def check(arguments: Arguments, sources: data_flags.SourcesByFlag | None, *, trains: bool) -> None:

@@ -14,6 +14,8 @@ from mindspeed_llm.job.arguments import Arguments, Source, plain
 from mindspeed_llm.objectives import OBJECTIVES
 
 _DATA_ORDER = ("seed", "seq_length", "split", "pack", "no_shuffle", "padded_samples")
+# With their defaults. They are recorded and inherited when set.
+_SPLITTING = {"split_method": "end", "split_seed": 0}
 _LENGTH = ("train_iters", "train_samples")
 _SCHEDULE = (
     *("lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_warmup_iters", "lr_warmup_samples"),
@@ -73,6 +75,7 @@ def training_of(arguments: Arguments) -> dict[str, Any]:
         *_LATER,
         *filter(_IF_SET.__contains__, arguments.changed()),
         *(name for name in STRETCHES if arguments.source(name) is Source.CHECKPOINT),
+        *(name for name in _SPLITTING if getattr(arguments.args, name)),
         *(name for name, switch in _WEIGHTS_OF_LOSSES.items() if getattr(arguments.args, switch)),
     )
     return {name: plain(getattr(arguments.args, name)) for name in names} | {
@@ -202,7 +205,7 @@ def inherit(arguments: Arguments, start: Start) -> None:
     if not start.continues:
         return
     arguments.default({name: stored[name] for name in _INHERITED}, Source.CHECKPOINT)
-    if_there = (*STRETCHES, *_WEIGHTS_OF_LOSSES)
+    if_there = (*STRETCHES, *_SPLITTING, *_WEIGHTS_OF_LOSSES)
     arguments.default({name: stored[name] for name in if_there if name in stored}, Source.CHECKPOINT)
     if not any(map(arguments.given, _BATCH)):
         arguments.default({name: stored[name] for name in _BATCH}, Source.CHECKPOINT)
@@ -243,14 +246,19 @@ def check_same_run(arguments: Arguments, start: Start, new: RunRecord, *, has_re
     """Refuse to add to the checkpoints of another run, and say what a continued one will do differently."""
     if not start.continues or start.checkpoint is None or (old := start.record) is None:
         return
-    is_in_epochs = not objectives.of(arguments.args).reads_text  # Where an epoch ends depends on the batch size.
+    is_in_epochs = not objectives.of(arguments.args).reads_text
+    # Where an epoch ends depends on the batch size, but a mix runs through.
+    keeps_batch = is_in_epochs and not any(each.get("weights") for each in old.data.values())
     differences = [
-        f"its {flag} held other tokens" for flag in old.data | new.data if old.data.get(flag) != new.data.get(flag)
+        f"its {flag} {_how_data_differs(old.data.get(flag) or {}, new.data.get(flag) or {})}"
+        for flag in old.data | new.data
+        if old.data.get(flag) != new.data.get(flag)
     ]
+    before, now = _LATER | _SPLITTING | old.training, _SPLITTING | new.training
     differences += [
-        f"its --{name.replace('_', '-')} was {(_LATER | old.training)[name]}"
-        for name in (*_DATA_ORDER, *(["global_batch_size"] if is_in_epochs else []))
-        if _comparable((_LATER | old.training)[name]) != _comparable(new.training[name])
+        f"its --{name.replace('_', '-')} was {before[name]}"
+        for name in (*_DATA_ORDER, *_SPLITTING, *(["global_batch_size"] if keeps_batch else []))
+        if _comparable(before[name]) != _comparable(now[name])
     ]
     if start.is_own_run and new.origin != old.origin:
         differences.insert(0, "it began with another --hf-model")
@@ -267,6 +275,12 @@ def check_same_run(arguments: Arguments, start: Start, new: RunRecord, *, has_re
         if any((_LATER | old.training)[name] != new.training[name] for name in names):
             arguments.tell(f"note: the {what} has changed, so dropout's random state starts again from --seed.")
     _note_changes(arguments, old, new)
+
+
+def _how_data_differs(old: dict[str, Any], new: dict[str, Any]) -> str:
+    if old.get("digests") == new.get("digests") and (weights := old.get("weights")):
+        return f"had the weights {', '.join(f'{each:g}' for each in weights)}"
+    return "held other tokens"
 
 
 def _note_changes(arguments: Arguments, old: RunRecord, new: RunRecord) -> None:

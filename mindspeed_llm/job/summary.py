@@ -5,7 +5,7 @@ from argparse import Namespace
 from megatron.core.datasets.utils import Split
 
 from mindspeed_llm import console, device, objectives
-from mindspeed_llm.job.data_summary import counts_in_splits, describe_data, untrained_warning
+from mindspeed_llm.job.data_summary import counts_in_splits, describe_data, describe_mix, untrained_warning
 from mindspeed_llm.job.job_data import Data
 from mindspeed_llm.job.resume import Start
 from mindspeed_llm.layers.attention import unsupported_attention_flag
@@ -24,6 +24,7 @@ def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSet
             for flag, corpus in data.corpora.items()
         ),
         *([("data", "mock tokens")] if args.mock_data else []),
+        *([("mix", mix)] if (mix := describe_mix(args, start, data)) else []),
         ("layout", _layout(args)),
         ("compute", _compute(args)),
     ]

@@ -22,6 +22,7 @@ from mindspeed_llm.checkpoint.saving import Saver
 from mindspeed_llm.checkpoint.sources import Weights
 from mindspeed_llm.data.datasets import RecordWindows
 from mindspeed_llm.data.micro_batches import Joining
+from mindspeed_llm.data.parts import Parts
 from mindspeed_llm.data.samples import Rows
 from mindspeed_llm.models.gpt import model_config, uses_flash_attention
 from mindspeed_llm.patches import master_weights
@@ -37,6 +38,7 @@ from mindspeed_llm.training.metrics import EvaluationResult, TrainingMetrics
 from mindspeed_llm.training.optimizer.one_pass import OnePassAdam
 from mindspeed_llm.training.optimizer.zeroing import LazyZeroing
 from mindspeed_llm.training.providers import EvaluationData, SampleData, TrainingData
+from mindspeed_llm.training.set_losses import SetLosses
 from mindspeed_llm.training.step import ForwardStep
 
 
@@ -77,9 +79,9 @@ class Job:
         run_config.validate()
         return cls(args, run_config, after_validation, store, sharding)
 
-    def train_on_text(self, held_out_samples: float | None) -> None:
+    def train_on_text(self, held_out_samples: float | None, sets: Mapping[Split, Parts] | None = None) -> None:
         step = self.forward_step(self.run_config, general_mask=self.args.attention_mask_type == "general")
-        self._train(TrainingData(self.run_config, held_out_samples, self.extra_samples), step)
+        self._train(TrainingData(self.run_config, held_out_samples, self.extra_samples, sets), step)
 
     def train_on_samples(self, rows: Mapping[Split, Rows]) -> None:
         self._let_lengths_vary()
@@ -125,7 +127,7 @@ class Job:
 
     def _train(self, data: TrainingData | SampleData, step: ForwardStep) -> None:
         metrics = TrainingMetrics(step.readback, self.run_config, self.args.metrics_file, self.reported)
-        listeners = [metrics, *self.after_validation, *self.last_callbacks]
+        listeners = [self._set_losses(data, step), metrics, *self.after_validation, *self.last_callbacks]
         schedule = ValidationSchedule(data, step, listeners, at_start=self.args.eval_at_start)
         adapter = self.run_config.model.transformer.adapter
         saving = [SaveBase()] if self.args.qlora_save_dequantize and adapter and adapter.quantization else []
@@ -149,7 +151,12 @@ class Job:
 
     def _evaluate(self, data: Any, step: ForwardStep, tokens: int) -> None:
         self._let_lengths_vary()
-        self._run(data, step, [EvaluationResult(tokens, self.run_config, self.args.metrics_file, self.reported)])
+        result = EvaluationResult(tokens, self.run_config, self.args.metrics_file, self.reported)
+        self._run(data, step, [self._set_losses(data, step), result])
+
+    def _set_losses(self, data: TrainingData | SampleData | EvaluationData, step: ForwardStep) -> SetLosses:
+        step.set_losses = SetLosses(data.sets, self.run_config.validation.eval_micro_batch_size)
+        return step.set_losses
 
     def _saving(self, stateful: Sequence[state.Stateful]) -> contextlib.AbstractContextManager[None]:
         return self.saver.in_charge(stateful) if self.saver else contextlib.nullcontext()
