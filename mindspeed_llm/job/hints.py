@@ -36,6 +36,8 @@ _OURS = (
     ("--lora-r", "", "lora-rank"),
     ("--lora-r", " for LoRA; without it, all weights are trained", "use-peft finetuning-type"),
     ("--lora-target-modules", "", "lora-target"),
+    ("--lora-plus-ratio", "", "loraplus-lr-ratio"),
+    ("--lora-plus-embedding-lr", "", "loraplus-lr-embedding"),
     ("--lora-load", "", "adapter-name-or-path"),
     ("--qlora", "", "load-in-4bit quantization-bit"),
     ("--dpo-beta", "", "beta pref-beta"),
@@ -48,7 +50,9 @@ _OURS = (
     ("--eval-interval", "", "eval-steps"),
     ("--log-interval", "", "logging-steps"),
     ("--tensorboard-dir", "", "logging-dir"),
-    ("--tensorboard-dir", ", or --wandb-project", "report-to"),
+    ("--report-to", " swanlab", "use-swanlab"),
+    ("--tracker-project", "", "project swanlab-project"),
+    ("--run-name", "", "swanlab-run-name"),
 )
 MAX_STEPS = "--max-steps only stretches the learning-rate schedule here. --train-iters says how many steps to train."
 

@@ -67,8 +67,8 @@ def _with_loose_tensors_on_host(original: Callable[..., Any]) -> Callable[..., A
     return save
 
 
-def _is_chained(optimizer_state: Any) -> bool:
-    return isinstance(optimizer_state, dict) and 0 in optimizer_state
+def _chain_length(optimizer_state: Any) -> int:
+    return len(optimizer_state) if isinstance(optimizer_state, dict) and 0 in optimizer_state else 1
 
 
 def _holders_of(node: Any, key: str) -> Iterator[dict[Any, Any]]:
@@ -122,7 +122,7 @@ def _regrouping(original: Callable[..., Any]) -> Callable[..., Any]:
         if stops_sharding := _is_sharded(saved) and not _is_sharded(wanted):
             wanted = dict_list_map_outplace(_with_sharded_key, wanted)
         if not (
-            saved and (stops_sharding or _is_chained(saved) != _is_chained(wanted) or _has_new_rates(saved, wanted))
+            saved and (stops_sharding or _chain_length(saved) != _chain_length(wanted) or _has_new_rates(saved, wanted))
         ):
             return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
         # The tensors are stored by parameter. The groups' settings follow from the flags, and stay as they are.
