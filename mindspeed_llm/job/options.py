@@ -247,6 +247,15 @@ class PromptOptions(Options):
     prompt_file: str | None = option(None, "text with a prompt a line, or records with `prompt` or `messages`", "FILE")
     chat: bool = option(False, "apply the chat template, as `chat` does")
     system: str | None = option(None, "a chat's system message", "TEXT")
+    tools: str | None = option(None, "the tools that a chat's model may call: a JSON list, or a file of it", "FILE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    title = "comparing"
+
+    answers: int = option(4, "show the models' answers to N of the records (default: 4)", "N", not_negative)
+    original_base: bool = option(True, "for QLoRA: leave out the base as it was before quantising, if it does not fit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -330,4 +339,5 @@ BY_COMMAND: dict[str, Groups] = {
     "evaluate": (TaskOptions,),
     "generate": (PromptOptions, DecodingOptions),
     "chat": (PromptOptions, DecodingOptions),
+    "compare": (CompareOptions, DecodingOptions),
 }
