@@ -11,6 +11,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.qkv_layout import QKVLayout, set_qkv_layout
 from torch import Tensor
 
 from mindspeed_llm import device
@@ -78,6 +79,8 @@ class ConfigurableAttention(SplitModule):
         self._rope = None if plan.rope is None else LayerRope(ropes, plan.rope, plan.head_size)
         scale = (config.softmax_scale or plan.head_size**-0.5) * (self._rope.score_scale if self._rope else 1)
         self.linear_qkv = self.column_linear(submodules.linear_qkv, sum(plan.rows.values()), bias=plan.has_qkv_bias)
+        share = tuple(rows // plan.shares for rows in plan.rows.values())
+        set_qkv_layout(self.linear_qkv, QKVLayout(plan.shares, share, share))  # Muon splits the projections by it.
         self.core_attention = submodules.core_attention(config, layer_number, AttnMaskType.causal, softmax_scale=scale)
         self.linear_proj = self.row_linear(
             submodules.linear_proj, plan.heads * plan.head_size, bias=plan.has_output_bias

@@ -19,6 +19,7 @@ class Holding(NamedTuple):
     is_trained: bool
     is_quantized: bool
     is_experts: bool
+    parameter: Parameter | None = None  # None for adapters' factors.
 
 
 class ParameterCount:
@@ -65,7 +66,7 @@ class ParameterCount:
             is_quantized = bool(self._adapter and self._adapter.quantization and parameter.projections)
             stacked = parameter.experts // layout.expert if is_experts else 1
             is_trained = self._adapter is None and not parameter.is_frozen
-            yield Holding(size * count, size * stacked, is_trained, is_quantized, is_experts)
+            yield Holding(size * count, size * stacked, is_trained, is_quantized, is_experts, parameter)
             if factors := self._factors(parameter, ranks):
                 yield Holding(factors * count, 0, True, False, is_experts)
 
