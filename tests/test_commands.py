@@ -28,7 +28,9 @@ def flags(llama, corpus):
 def test_three_flags_are_enough_and_the_log_is_calm(flags, tmp_path):
     run = pretrain(*flags, "--tensorboard-dir", tmp_path)
     assert run.stderr == ""
-    assert len(run.stdout.splitlines()) < 15
+    (warning,) = re.findall("warning: .*\n", run.stdout)
+    assert "validation scores only 1 sequence" in warning
+    assert len(run.stdout.replace(warning, "").splitlines()) < 15
     logged = re.findall(r"iteration +\d/ +3 \|.*elapsed time per iteration.*lm loss: (\S+) .*grad norm", run.stdout)
     assert list(map(float, logged)) == pytest.approx(run.series("loss"))
     *steps, validation = run.metrics

@@ -88,13 +88,17 @@ class Samples:
         """How many tokens each sample puts through the model. Its last is only predicted."""
         return (self.spans[..., 2] - self.spans[..., 1] - 1).sum(1)
 
+    def spans_by_file(self) -> list[np.ndarray]:
+        edges = np.searchsorted(self.spans[:, 0, 0], np.arange(len(self.files) + 1))
+        return [self.spans[start:stop] for start, stop in itertools.pairwise(edges)]
+
     def trained_tokens(self) -> int:
         return sum(self.trained_tokens_by_file())
 
     def trained_tokens_by_file(self) -> list[int]:
         counts = []
-        for number, file in enumerate(self.files):
-            _, starts, stops = self.spans[self.spans[..., 0] == number].T
+        for file, spans in zip(self.files, self.spans_by_file(), strict=True):
+            _, starts, stops = spans.reshape(-1, 3).T
             counts.append(int((file.trained_before(stops) - file.trained_before(starts + 1)).sum()))
         return counts
 

@@ -144,8 +144,8 @@ def _edges(sources: list[tuple[str, int]]) -> np.ndarray:
 
 
 def _samples_by_file(corpus: Corpus, samples: Samples) -> list[int]:
-    numbers, starts, _ = samples.spans[:, 0].T
-    each = (np.searchsorted(starts[numbers == at], _edges(sources)) for at, sources in enumerate(corpus.sources()))
+    by_file = zip(samples.spans_by_file(), corpus.sources(), strict=True)
+    each = (np.searchsorted(spans[:, 0, 1], _edges(sources)) for spans, sources in by_file)
     return [count for before in each for count in np.diff(before).tolist()]
 
 
