@@ -26,6 +26,7 @@ from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.job import fsdp_flags, job_data, sample_flags, speed_flags
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.resolver import ResolvedJob
+from mindspeed_llm.training.reference import StartingAdapters
 from mindspeed_llm.training.run import Job
 
 # The first two allocate the optimizer's state, and fill caches.
@@ -84,7 +85,9 @@ def of(job: ResolvedJob, notes: list[str]) -> Figures:
         with _failures_in_one_line(), console.keeping_notes(notes), contextlib.suppress(_Finished), METER:
             configured = Job.configure(args, weights, RunRecord(), (), dist.HashStore())
             own = {name: getattr(job.job, name) for name in ("forward_step", "reported")}
-            data.run(replace(configured, more_callbacks=[steps], **own))
+            data.run(
+                replace(configured, more_callbacks=[steps], reference=job.job.reference and StartingAdapters(), **own)
+            )
     return steps.figures
 
 

@@ -21,6 +21,9 @@ class DpoOptions(Options):
     dpo_loss_type: Literal["sigmoid", "hinge", "ipo"] = option("sigmoid", "(default: sigmoid)")
     dpo_beta: float = option(0.1, "(default: 0.1)", "X", above_zero)
     dpo_label_smoothing: float = option(0.0, "(default: 0)", "X", below(0.5))
+    dpo_reference: Literal["base", "start"] = option(
+        "base", "with adapters, the reference is their base (the default), or has them as they were at the start"
+    )
 
 
 class Dpo(Objective):
