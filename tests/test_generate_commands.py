@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support import families, tiny, tuning
+from tests.support import families, templates, tiny, tuning
 from tests.support.commands import (
     PP2,
     SHARDED,
@@ -25,7 +25,7 @@ from tests.support.commands import (
     long,
     succeed,
 )
-from tests.support.forking import TIMEOUT_SECONDS
+from tests.support.forking import TIMEOUT_SECONDS, fork_ranks
 
 
 def replies(command, *flags, **options):
@@ -206,3 +206,80 @@ def test_sample_answers_are_the_checkpoints_and_change_no_loss(family_model, cha
     assert texts[2] == last["text"] and last["text"] in sampled.stdout
     sampled.metrics = [line for line in sampled.metrics if "text" not in line]
     assert_same_run(sampled, finetune(*run, ranks=ranks), tolerance=0)
+
+
+TOOL = {
+    "name": "add",
+    "description": "Sum.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+}
+CALLS = [{"type": "function", "id": f"call0000{a}", "function": {"name": "add", "arguments": {"a": a}}} for a in (1, 2)]
+WITH_TOOLS = [
+    tuning.turn("user", "Go"),
+    tuning.turn("assistant", "") | {"tool_calls": CALLS},
+    *(tuning.turn("tool", text) | {"tool_call_id": call["id"]} for text, call in zip("xy", CALLS, strict=True)),
+    tuning.turn("assistant", "Done"),
+]
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """A checkpoint that has learnt one conversation by heart. Its template marks calls with a special token."""
+    folder = tmp_path_factory.mktemp("caller")
+    tokenizer = templates.tokenizer_for(templates.source("mistral_nemo"))
+    tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    tiny.save_llama(folder, vocab_size=len(tokenizer), num_hidden_layers=2, max_position_embeddings=512, **tokens)
+    tokenizer.save_pretrained(folder)
+    data = tuning.save_records(folder / "data.jsonl", [{"messages": WITH_TOOLS, "tools": [TOOL]}])
+    run = ("--lr", 1e-2, "--epochs", 80, "--split", "100,0,0", "--global-batch-size", 1, "--save", folder / "out")
+    assert finetune("--hf-model", folder, "--data-path", data, *run).series("loss")[-1] < 0.02
+    return folder / "out"
+
+
+def test_chat_shows_tool_calls_and_takes_their_results(caller, tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps([{"type": "function", "function": TOOL}], indent=2))
+    flags = ("--load", caller, "--tools", tmp_path / "tools.json")
+    lines = succeed("chat", *flags, *PP2, ranks=2, before=typing("Go\n/tool x\n/tool y\n")).stdout.splitlines()
+    assert lines[0].startswith("[TOOL_CALLS]")
+    assert lines[1:] == ['tool call: add {"a": 1}', 'tool call: add {"a": 2}', "Done"]
+    assert_refused("chat", *flags, before=typing("/tool x\n"), says="none is waiting")
+
+
+def test_tools_come_from_records_and_from_python(caller, tmp_path):
+    asked = [{"messages": WITH_TOOLS[:end], "tools": [TOOL]} for end in (1, 4)]
+    prompts = tuning.save_records(tmp_path / "prompts.jsonl", asked)
+    first, second = replies("chat", "--load", caller, "--prompt-file", prompts)
+    assert (first["tool_calls"], second["tool_calls"], second["text"]) == (CALLS, [], "Done")
+
+    def program():
+        from mindspeed_llm import api
+
+        model = api.load(load=caller)
+        (answer,) = model.chat([WITH_TOOLS[:1]], tools=[TOOL], max_new_tokens=200)
+        assert answer.message == WITH_TOOLS[1]
+        assert model.chat([[WITH_TOOLS[0], answer.message, *WITH_TOOLS[2:4]]], tools=[TOOL])[0].text == "Done"
+
+    outcome = fork_ranks(program, 1)
+    assert outcome.status == 0, outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "tools", "says"),
+    [
+        ("generate", json.dumps([TOOL]), "--tools would be ignored in plain text"),
+        ("chat", '[{"description": "d"}]', "--tools: a tool has no name"),
+        ("chat", "[]", "holds no tool"),
+        ("chat", "nowhere.json", "--tools nowhere.json is not a file"),
+    ],
+)
+def test_bad_tools_are_refused(chat_llama, command, tools, says):
+    assert_refused(command, "--hf-model", chat_llama, "--prompt", "w5", "--tools", tools, says=says)
+
+
+def test_generate_points_to_chat(caller, chat_llama, tmp_path):
+    asking = ("--prompt", "w5", "--max-new-tokens", 2)
+    assert "use `mindspeed-llm chat`" in succeed("generate", "--load", caller, *asking).stderr
+    (answer,) = replies("generate", "--hf-model", chat_llama, *asking)
+    assert "chat" not in succeed("generate", "--hf-model", chat_llama, *asking).stderr
+    silenced = succeed("generate", "--hf-model", chat_llama, *asking, "--stop", answer["text"].split()[0])
+    assert "wrote nothing for 1 prompt(s)" in silenced.stderr

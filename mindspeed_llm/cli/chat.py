@@ -2,23 +2,30 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mindspeed_llm import console
 from mindspeed_llm.cli.replies import print_reply, stream
+from mindspeed_llm.data.messages import Call, Message, Tool
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.leader import Leader, lead
 from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.inference.prompts import Prompts
 
-type Messages = list[dict[str, str]]
+type Messages = list[Message]
 
 
 def run(
-    model: LanguageModel, decoding: Decoding, system: str | None, *, as_json: bool, remembered: int | None = None
+    model: LanguageModel,
+    decoding: Decoding,
+    system: str | None,
+    tools: Sequence[Tool] = (),
+    *,
+    as_json: bool,
+    remembered: int | None = None,
 ) -> None:
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: Messages = [] if system is None else [{"role": "system", "content": system}]
 
     def converse(leader: Leader) -> None:
         history: Messages = []
@@ -28,17 +35,25 @@ def run(
                 history = []
                 continue
             try:
-                asked, row = _fitted(model.prompts, opening, [*history, {"role": "user", "content": line}], decoding)
+                model.prompts.check_is_text(line, "the message")
+                asked = [*history, _message(line, history, has_tools=bool(tools))]
+                if _unanswered(asked):
+                    history = asked
+                    continue
+                asked, row = _fitted(model.prompts, opening, asked, tools, decoding)
             except UserError as error:
                 if not sys.stdin.isatty():
                     raise
                 console.note(str(error))  # A person can try again.
                 continue
-            options = {"is_chat": True, "first": next(turns), "on_text": None if as_json else stream}
+            options = {"is_chat": True, "tools": [tools], "first": next(turns), "on_text": None if as_json else stream}
             (result,) = leader.call("continue_tokens", [row], decoding, **options)
-            print_reply(line, result, as_json=as_json, is_streamed=True)
-            history = [*asked, {"role": "assistant", "content": result.text}]
-            history = history if remembered is None else history[max(0, len(history) - 2 * remembered) :]
+            print_reply(line, result, as_json=as_json, is_streamed=True, has_tools=bool(tools))
+            history = [*asked, result.message]
+            if result.tool_calls and sys.stdin.isatty():
+                console.note("give each call's result in turn, as /tool RESULT.")
+            if remembered is not None and not result.tool_calls:
+                history = history[[*_exchanges(history), len(history)][-remembered - 1 :][0] :]
 
     lead(model, converse)
 
@@ -58,15 +73,37 @@ def _lines() -> Iterator[str]:
             console.note("the message is empty. Type some text, or /exit.")
 
 
-def _fitted(prompts: Prompts, opening: Messages, turns: Messages, decoding: Decoding) -> tuple[Messages, list[int]]:
+def _message(line: str, history: Messages, *, has_tools: bool) -> Message:
+    word, _, result = line.strip().partition(" ")
+    if not (has_tools and word == "/tool"):
+        return {"role": "user", "content": line}
+    if not (waiting := _unanswered(history)):
+        raise UserError("/tool gives the result of a tool call, and none is waiting for one. Type a message.")
+    if not result:
+        raise UserError("/tool has no result after it. Write it on the same line.")
+    return {"role": "tool", "content": result, "name": waiting[0]["function"]["name"], "tool_call_id": waiting[0]["id"]}
+
+
+def _unanswered(history: Messages) -> list[Call]:
+    results = len(list(itertools.takewhile(lambda message: message["role"] == "tool", reversed(history))))
+    return history[-1 - results].get("tool_calls", [])[results:] if history else []
+
+
+def _exchanges(turns: Messages) -> list[int]:
+    """Where each begins."""
+    return [place for place, message in enumerate(turns) if message["role"] == "user"]
+
+
+def _fitted(
+    prompts: Prompts, opening: Messages, turns: Messages, tools: Sequence[Tool], decoding: Decoding
+) -> tuple[Messages, list[int]]:
     """Drops the oldest exchanges until there is room for an answer."""
-    prompts.check_is_text(turns[-1]["content"], "the message")
-    room = min(decoding.max_new_tokens, prompts.context_length // 4)
-    for dropped in range(0, len(turns), 2):
-        row = prompts.encode_chat([*opening, *turns[dropped:]], "the message")
+    room, starts = min(decoding.max_new_tokens, prompts.context_length // 4), _exchanges(turns)
+    for start in starts:
+        row = prompts.encode_chat([*opening, *turns[start:]], "the message", tools)
         if len(row) + room <= prompts.context_length:
             break
     row = prompts.encode(row, "the message", spare=1)
-    if dropped:
-        console.note(f"the context is full, so the oldest {dropped // 2} exchange(s) are forgotten.")
-    return turns[dropped:], row
+    if start:
+        console.note(f"the context is full, so the oldest {starts.index(start)} exchange(s) are forgotten.")
+    return turns[start:], row

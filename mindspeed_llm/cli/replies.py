@@ -2,7 +2,6 @@
 
 import json
 import sys
-from typing import Any
 
 from mindspeed_llm import console
 from mindspeed_llm.inference.search import Generation
@@ -10,22 +9,26 @@ from mindspeed_llm.inference.search import Generation
 
 def stream(number: int, text: str) -> None:
     if console.is_speaker():
-        print(_shown(text), end="", flush=True)
+        print(shown(text), end="", flush=True)
 
 
-def print_reply(prompt: Any, result: Generation, *, as_json: bool, is_streamed: bool) -> None:
+def print_reply(prompt: object, result: Generation, *, as_json: bool, is_streamed: bool, has_tools: bool) -> None:
+    functions = [call["function"] for call in result.tool_calls]
+    calls = "".join(f"\ntool call: {each['name']} {_json(each['arguments'])}" for each in functions)
     if as_json:
-        console.emit_json(
-            {"prompt": prompt, "text": result.text, "token_ids": result.token_ids, "ended_by": result.ended_by}
-        )
+        row = {"prompt": prompt, "text": result.text, "token_ids": result.token_ids, "ended_by": result.ended_by}
+        console.emit_json(row | ({"tool_calls": result.tool_calls} if has_tools else {}))
     elif is_streamed:
-        console.say("")
+        console.say(shown(calls))
     else:
-        heading = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-        console.say(_shown(f">>> {heading}\n{result.text}\n"))
+        console.say(shown(f">>> {prompt if isinstance(prompt, str) else _json(prompt)}\n{result.text}{calls}\n"))
     if result.ended_by == "context" and not as_json:
         console.note("the context is full, so the text ends there. --seq-length sets its size.")
 
 
-def _shown(text: str) -> str:
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def shown(text: str) -> str:
     return console.without_controls(text) if sys.stdout.isatty() else text

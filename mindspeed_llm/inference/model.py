@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_llm.data.messages import Tool
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference import generation, scoring
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.pipeline import Pipeline
-from mindspeed_llm.inference.prompts import Conversation, Prompts, Text
+from mindspeed_llm.inference.prompts import Conversation, Prompts, Text, checked_tools
 from mindspeed_llm.inference.scoring import Score
 from mindspeed_llm.inference.search import Generation, Request, Rules
 
@@ -41,6 +42,10 @@ class LanguageModel:
     def context_length(self) -> int:
         return self.prompts.context_length
 
+    @functools.cached_property
+    def chat_stop_tokens(self) -> frozenset[int]:
+        return self.stop_tokens | {self.prompts.chat_encoder.terminator(), self.tokenizer.eos_token_id}
+
     def generate(
         self, prompts: Sequence[Text], *, on_text: TextCallback | None = None, **decoding: Any
     ) -> list[Generation]:
@@ -49,12 +54,22 @@ class LanguageModel:
         return self.continue_tokens(rows, Decoding.of({"seed": self.seed} | decoding), is_chat=False, on_text=on_text)
 
     def chat(
-        self, conversations: Sequence[Conversation], *, on_text: TextCallback | None = None, **decoding: Any
+        self,
+        conversations: Sequence[Conversation],
+        *,
+        tools: Sequence[Mapping[str, object] | Callable[..., object]] = (),
+        on_text: TextCallback | None = None,
+        **decoding: Any,
     ) -> list[Generation]:
-        """The next answer in each list of messages."""
+        """The next answer in each list of messages. A tool is a JSON schema, or a function to derive one from."""
+        known = checked_tools(tools, "tools")
         labelled = [(f"conversation {number}", each) for number, each in _numbered(conversations)]
-        rows = [self.prompts.encode(self.prompts.encode_chat(each, label), label, spare=1) for label, each in labelled]
-        return self.continue_tokens(rows, Decoding.of({"seed": self.seed} | decoding), is_chat=True, on_text=on_text)
+        rows = [
+            self.prompts.encode(self.prompts.encode_chat(each, label, known), label, spare=1)
+            for label, each in labelled
+        ]
+        chosen = Decoding.of({"seed": self.seed} | decoding)
+        return self.continue_tokens(rows, chosen, is_chat=True, tools=[known] * len(rows), on_text=on_text)
 
     def continue_tokens(
         self,
@@ -62,19 +77,23 @@ class LanguageModel:
         decoding: Decoding,
         *,
         is_chat: bool,
+        tools: Sequence[Sequence[Tool]] | None = None,
+        shows_special_tokens: bool = False,
         first: int = 0,
         on_text: TextCallback | None = None,
     ) -> list[Generation]:
-        """For rows that `prompts` has checked. They are numbered from `first`, which names their random draws."""
-        stops = self.stop_tokens | self.prompts.special_tokens_with(decoding.stop)
-        if is_chat:
-            stops |= {self.prompts.chat_encoder.terminator(), self.tokenizer.eos_token_id}
-        decode = functools.partial(self.prompts.encoder.decode, skip_special_tokens=True)
-        requests = [
-            Request(number, row, min(decoding.max_new_tokens, self.context_length - len(row)))
-            for number, row in enumerate(rows, first)
-        ]
-        return generation.generate(self.pipeline, requests, Rules(decoding, stops, decode, on_text), self.batch_size)
+        """For rows that `prompts` has checked, each with its `tools`. Their numbers, from `first`, seed their draws."""
+        stops = self.prompts.special_tokens_with(decoding.stop) | (
+            self.chat_stop_tokens if is_chat else self.stop_tokens
+        )
+        requests = []
+        for number, (row, own) in enumerate(zip(rows, tools or [()] * len(rows), strict=True), first):
+            decode = functools.partial(
+                self.prompts.encoder.decode, skip_special_tokens=not (own or shows_special_tokens)
+            )
+            room = min(decoding.max_new_tokens, self.context_length - len(row))
+            requests.append(Request(number, row, room, decode, own))
+        return generation.generate(self.pipeline, requests, Rules(decoding, stops, on_text), self.batch_size)
 
     def score(self, texts: Sequence[Text], contexts: Sequence[Text] | None = None) -> list[Score]:
         """The log-probabilities of each text's tokens after its context. Without one, of all but its first token."""

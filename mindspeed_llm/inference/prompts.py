@@ -2,15 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
+
+from transformers.utils import get_json_schema
 
 from mindspeed_llm.data.chat import ChatEncoder
 from mindspeed_llm.data.encoder import Encoder
-from mindspeed_llm.data.fields import BadRecord
-from mindspeed_llm.data.messages import Message
+from mindspeed_llm.data.fields import BadRecord, Fields
+from mindspeed_llm.data.messages import Message, Tool, tools_of
 from mindspeed_llm.data.readers import Piece
-from mindspeed_llm.errors import UserError
+from mindspeed_llm.errors import UserError, one_line
 
 type Text = str | Sequence[int]
 type Conversation = Sequence[Mapping[str, Any]]
@@ -21,6 +23,23 @@ def stop_tokens(hf_files: Mapping[str, Any], encoder: Encoder) -> set[int]:
     named = [hf_files.get(name, {}).get("eos_token_id") for name in ("generation_config.json", "config.json")]
     found: Any = next((each for each in (*named, encoder.eod) if each not in (None, [])), [])
     return set(found if isinstance(found, list) else [found])
+
+
+def checked_tools(tools: object, label: str) -> list[Tool]:
+    """In the form that training gives a record's. `tools` is a list, or its JSON."""
+    if isinstance(tools, list | tuple):
+        tools = [_schema_of(each, label) if callable(each) else each for each in tools]
+    try:
+        return tools_of(Fields({"tools": tools}))
+    except BadRecord as error:
+        raise UserError(f"{label}: {error}. Give a list of tools, each with a name and its parameters.") from error
+
+
+def _schema_of(function: Callable[..., object], label: str) -> dict[str, object]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:
+        raise UserError(f"{label}: {one_line(error, 200)} Give it type hints and a docstring with Args.") from error
 
 
 class Prompts:
@@ -71,12 +90,12 @@ class Prompts:
             )
         return ids
 
-    def encode_chat(self, messages: Conversation, label: str) -> list[int]:
+    def encode_chat(self, messages: Conversation, label: str, tools: Sequence[Tool] = ()) -> list[int]:
         if not (isinstance(messages, Sequence) and all(isinstance(message, Mapping) for message in messages)):
             raise UserError(f"{label} is not a list of messages. Give each a `role` and a `content`.")
         if not messages or not str(messages[-1].get("content") or "").strip():
             raise UserError(f"{label} is empty. Give some text.")
         try:
-            return self.chat_encoder.prompt([cast(Message, dict(message)) for message in messages])
+            return self.chat_encoder.prompt([cast(Message, dict(message)) for message in messages], tools)
         except BadRecord as error:
             raise UserError(f"{label}: {error}.") from error

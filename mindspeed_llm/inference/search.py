@@ -9,24 +9,32 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mindspeed_llm.data.messages import Call, Message, Tool
 from mindspeed_llm.device.pinned import upload
 from mindspeed_llm.inference import sampling
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.text import Decode, TextStream, cut_at_stop
+from mindspeed_llm.inference.tool_calls import message_of
 
 
 @dataclass(frozen=True)
 class Generation:
     """
     Attributes:
-        text: Without special tokens, and cut before a stop string.
+        text: Cut before a stop string. It has special tokens only in a chat with tools, whose calls they may mark.
         token_ids: The new ones, with the one that ended them.
         ended_by: "stop", "max_new_tokens" or "context".
+        message: The text as the next message of a chat, with any calls of its tools.
     """
 
     text: str
     token_ids: list[int]
     ended_by: str
+    message: Message
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        return self.message.get("tool_calls", [])
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Request:
     number: int
     prompt: list[int]
     room: int  # For how many new tokens.
+    decode: Decode
+    tools: Sequence[Tool] = ()
     result: Generation | None = None
 
 
@@ -41,7 +51,6 @@ class Request:
 class Rules:
     decoding: Decoding
     stop_tokens: Collection[int]
-    decode: Decode
     on_text: Callable[[int, str], object] | None
 
 
@@ -95,11 +104,12 @@ class Search(ABC):
 
     def _finish(self, row: _Row, *, has_stopped: bool, given: int = 0) -> None:
         rules, tokens = self._rules, row.tokens
-        text = cut_at_stop(
-            rules.decode(tokens[:-1] if tokens[-1] in rules.stop_tokens else tokens), self._decoding.stop
-        )
+        written = tokens[:-1] if tokens[-1] in rules.stop_tokens else tokens
+        text = cut_at_stop(row.request.decode(written), self._decoding.stop)
         limit = "max_new_tokens" if len(tokens) == self._decoding.max_new_tokens else "context"
-        row.request.result = Generation(text, tokens, "stop" if has_stopped else limit)
+        row.request.result = Generation(
+            text, tokens, "stop" if has_stopped else limit, message_of(text, row.request.tools)
+        )
         self._show(row, text[given:])
 
     def _show(self, row: _Row, text: str) -> None:
@@ -122,7 +132,7 @@ class SingleSearch(Search):
 
     def __init__(self, requests: Sequence[Request], rules: Rules) -> None:
         super().__init__(requests, rules)
-        self._streams = {request.number: TextStream(rules.decode, rules.decoding.stop) for request in requests}
+        self._streams = {request.number: TextStream(request.decode, rules.decoding.stop) for request in requests}
 
     def _choices(self) -> int:
         return 1
@@ -185,7 +195,7 @@ class BeamSearch(Search):
             if len(running) == width:
                 break
             row = _Row(request, [*self.rows[parent].tokens, token], score)
-            has_stopped = token in self._rules.stop_tokens or self._has_stop_string(row.tokens)
+            has_stopped = token in self._rules.stop_tokens or self._has_stop_string(row)
             if not (has_stopped or length == request.room):
                 running.append((parent, row))
             elif place < width:
@@ -196,8 +206,8 @@ class BeamSearch(Search):
         self._finish(ended[0][1], has_stopped=ended[0][2])
         return []
 
-    def _has_stop_string(self, tokens: list[int]) -> bool:
-        stops = self._decoding.stop
+    def _has_stop_string(self, row: _Row) -> bool:
+        stops, tokens = self._decoding.stop, row.tokens
         # A token has a byte at least, and the extra one keeps a leading space.
-        recent = self._rules.decode(tokens[-1 - max(len(stop.encode()) for stop in stops) :]) if stops else ""
+        recent = row.request.decode(tokens[-1 - max(len(stop.encode()) for stop in stops) :]) if stops else ""
         return any(stop in recent for stop in stops)

@@ -1,19 +1,21 @@
 """The prompts of `generate` and `chat`, from flags and files."""
 
 import itertools
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import NamedTuple
 
 from mindspeed_llm.data.fields import MEDIA, BadRecord, Fields, plain_key
 from mindspeed_llm.data.files import check_is_text, kind_of, open_text
-from mindspeed_llm.data.messages import Message, is_message, messages_of
+from mindspeed_llm.data.messages import Message, Tool, is_message, messages_of
 from mindspeed_llm.data.readers import listed_keys, read_records
 from mindspeed_llm.data.values import text_of
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.decoding import Decoding
-from mindspeed_llm.inference.prompts import Prompts
+from mindspeed_llm.inference.prompts import Prompts, checked_tools
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.environment import Environment
 from mindspeed_llm.job.options import CHAT_TOKENS, TEMPLATE_FLAGS
@@ -23,22 +25,46 @@ _KEYS = ("prompt", "messages", "conversations", "question", "text")
 type Prompt = str | list[Message]
 
 
+class GivenPrompt(NamedTuple):
+    label: str  # Names it in a message.
+    prompt: Prompt
+    tools: Sequence[Tool] = ()
+
+
 def decoding_of(args: Namespace) -> Decoding:
     given = {field.name: getattr(args, field.name) for field in fields(Decoding)}
-    if args.chat and args.max_new_tokens is None:
+    if getattr(args, "chat", False) and args.max_new_tokens is None:
         given["max_new_tokens"] = CHAT_TOKENS
     return Decoding.of(given)
 
 
-def given_prompts(arguments: Arguments, environment: Environment) -> list[tuple[str, Prompt]]:
-    """Each with the words that name it in a message."""
+def _read_tools(args: Namespace, environment: Environment) -> list[Tool]:
+    """`--tools` is JSON, or a file of it, which gives way to its text."""
+    label = "--tools"
+    if args.tools is None:
+        return []
+    if not args.tools.lstrip().startswith(("[", "{")):
+        if environment.is_absent(label, args.tools):
+            return []
+        label, path = f"--tools {args.tools}", os.path.expanduser(args.tools)
+        if not os.path.isfile(path):
+            raise UserError(f"{label} is not a file. Give a JSON list of tools, or a file of it.")
+        with open_text(Path(path)) as file:
+            args.tools = file.read()
+    Prompts.check_is_text(args.tools, label)
+    if not (tools := checked_tools(args.tools, label)):
+        raise UserError(f"{label} holds no tool. List them as JSON, or leave it out.")
+    return tools
+
+
+def given_prompts(arguments: Arguments, environment: Environment) -> list[GivenPrompt]:
     args, several = arguments.args, len(arguments.args.prompt or ()) > 1
-    if not args.chat and (name := next(filter(arguments.given, ("system", *TEMPLATE_FLAGS)), None)):
+    if not args.chat and (name := next(filter(arguments.given, ("system", "tools", *TEMPLATE_FLAGS)), None)):
         raise UserError(f"{arguments.flag(name)} would be ignored in plain text. Use `chat`, or leave it out.")
     if args.prompt_file is None and arguments.given("json_keys"):
         raise UserError("--json-keys would be ignored without --prompt-file. Add that, or leave it out.")
-    given: list[tuple[str, Prompt]] = [
-        (f"--prompt number {number}" if several else "--prompt", text)
+    given = [
+        GivenPrompt(f"--prompt number {number}" if several else "--prompt", text)
         for number, text in enumerate(args.prompt or (), 1)
     ]
     if args.prompt_file is not None and not environment.is_absent("--prompt-file", args.prompt_file):
@@ -57,32 +83,33 @@ def given_prompts(arguments: Arguments, environment: Environment) -> list[tuple[
         if environment.reads_files:
             raise UserError(f"{lack}.")
         arguments.tell(f"note: {lack} to the job itself.")
-    return given
+    tools = _read_tools(args, environment)
+    return [each._replace(tools=each.tools or tools) for each in given]
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
+def _lines(path: Path) -> Iterator[GivenPrompt]:
     with open_text(path) as file:
         for number, line in zip(itertools.count(1), file):
             check_is_text(line, path, number)
             if line.strip():
-                yield f"{path}, line {number}", line.removesuffix("\n")
+                yield GivenPrompt(f"{path}, line {number}", line.removesuffix("\n"))
 
 
-def _records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, Prompt]]:
+def _records(path: Path, keys: Sequence[str]) -> Iterator[GivenPrompt]:
     for place, record in read_records(path, [*keys, "system", "history", "tools"], MEDIA, is_message):
         if (key := next((key for key in keys if record.get(key) is not None), None)) is None:
             raise UserError(
                 f"{place}: there is no {keys[0]!r} (it has {listed_keys(record)}). Name the key with --json-keys."
             )
         try:
-            yield place, _prompt_of(record, key)
+            yield GivenPrompt(place, _prompt_of(record, key), checked_tools(record.get("tools"), place))
         except BadRecord as error:
             raise UserError(f"{place}: {error}. Mend or remove this record.") from error
 
 
 def _prompt_of(record: Mapping[str, object], key: str) -> Prompt:
     given = Fields(record)
-    if unread := next(filter(given.has, ("history", "tools", *MEDIA)), None):
+    if unread := next(filter(given.has, ("history", *MEDIA)), None):
         raise BadRecord(f"its {unread!r} would be ignored")
     is_chat = isinstance(record[key], list) or key in ("messages", "conversations")
     prompt = messages_of(given, key, {}) if is_chat else text_of(record[key], repr(key))
@@ -92,9 +119,10 @@ def _prompt_of(record: Mapping[str, object], key: str) -> Prompt:
     return [{"role": "system", "content": text_of(record["system"], "'system'")}, *turns]
 
 
-def tokens_of(prompts: Prompts, label: str, prompt: Prompt, args: Namespace) -> list[int]:
+def tokens_of(prompts: Prompts, given: GivenPrompt, args: Namespace) -> list[int]:
+    label, prompt, tools = given
     if not args.chat:
-        if not isinstance(prompt, str):
+        if tools or not isinstance(prompt, str):
             raise UserError(f"{label} is a conversation. Use `chat`.")
         return prompts.encode(prompt, label, spare=1)
     messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -102,4 +130,4 @@ def tokens_of(prompts: Prompts, label: str, prompt: Prompt, args: Namespace) -> 
         messages.pop()
     if args.system is not None and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": args.system})
-    return prompts.encode(prompts.encode_chat(messages, label), label, spare=1)
+    return prompts.encode(prompts.encode_chat(messages, label, tools), label, spare=1)
