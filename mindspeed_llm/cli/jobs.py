@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from mindspeed_llm import console, logs
-from mindspeed_llm.cli import failure, generate
+from mindspeed_llm.cli import compare, failure, generate
 from mindspeed_llm.compat.dialect import config_of, parser_of
 from mindspeed_llm.job import loading, running, tasks
 from mindspeed_llm.job.config import JobConfig
@@ -40,6 +40,8 @@ def _infer(config: JobConfig) -> None:
     if int(os.environ["WORLD_SIZE"]) > 1:
         # Nothing needs saving, and a rank that waits for another would not notice Python's own way of stopping.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    resolved = loading.resolve_together(config)
-    (tasks if config.command == "evaluate" else generate).run(resolved)
+    if config.command == "compare":
+        compare.run(config)
+    else:
+        (tasks if config.command == "evaluate" else generate).run(loading.resolve_together(config))
     dist.destroy_process_group()

@@ -56,7 +56,20 @@ The model and its layout take the flags of `evaluate`. The most used:
                                its settings, as in enable_thinking=false
   --tensor-model-parallel-size N, --pipeline-model-parallel-size N, --expert-model-parallel-size N
 
---json prints a line for each prompt, with prompt, text, token_ids and ended_by.
+--json prints a line for each prompt, with prompt, text, token_ids and ended_by; with tools, also tool_calls.
+"""
+_COMPARING = """\
+The model and its layout take the flags of `generate`. The most used:
+  --load DIR [--ckpt-step N|best], --lora-load DIR [--qlora]
+                               the fine-tune: a checkpoint, or an adapter [over a 4-bit base]
+  --base NAME_OR_DIR           where its base is now, if that has moved
+  --data-path PATH...          records that it was not trained on (default: those that its run validated on)
+  --map-keys OURS=YOURS...     name their keys, as for `finetune`
+  --eval-samples N             score only N of them, taken at even steps (default: all)
+  --bf16                       compute in bfloat16 (default: fp32)
+  --tensor-model-parallel-size N, --pipeline-model-parallel-size N, --expert-model-parallel-size N
+
+--json prints a line for each model (tuned, base_4bit, base), and then one for each answered record.
 """
 
 
@@ -66,10 +79,13 @@ def help_parser(command: str) -> Parser:
     if command in _MEGATRON_FLAGS:
         usage, epilog = "--data-path FILE [flags]", _EPILOG.format(flags=_MEGATRON_FLAGS[command])
         groups = (*options.FOR_TEXT, *(options.FOR_SAMPLES if command != "pretrain" else ()))
+    elif command == "compare":
+        usage, epilog, groups = "", _COMPARING, (LaunchOptions,)
     else:
         usage, epilog = "[flags]" if command == "chat" else "--prompt TEXT [flags]", _GENERATING
         groups = (LaunchOptions,)
-    parser = Parser(command, usage=f"%(prog)s --hf-model MODEL {usage}", epilog=epilog)
+    usage = f"--hf-model MODEL {usage}" if usage else "--load DIR [--data-path FILE] [flags]"
+    parser = Parser(command, usage=f"%(prog)s {usage}", epilog=epilog)
     for group in (*groups, *options.BY_COMMAND.get(command, ())):
         group.add_to(parser)
     return parser

@@ -13,7 +13,7 @@ _LAUNCHERS = {
     "evaluation.py": "evaluate",
     "inference.py": "generate",
 }
-_COMMANDS = (*_LAUNCHERS.values(), "chat")
+_COMMANDS = (*_LAUNCHERS.values(), "chat", "compare")
 _MOST_RANKS = 2**20
 
 

@@ -53,7 +53,12 @@ class Ranks:
         return bool(count)
 
 
-@functools.cache
 def current_ranks() -> Ranks:
-    """The first call is a collective of all ranks."""
+    """The first call in each layout is a collective of all ranks."""
+    return _ranks_in(parallel_state.get_model_parallel_group())
+
+
+@functools.cache
+def _ranks_in(layout: dist.ProcessGroup) -> Ranks:
+    """A program's jobs may each have another."""
     return Ranks()

@@ -16,6 +16,7 @@ COMMANDS = {
     "evaluate": "measure loss and perplexity on text or answers, or scores on benchmarks",
     "generate": "continue prompts as plain text",
     "chat": "talk to a model through its chat template",
+    "compare": "set a fine-tune beside its base on held-out records: their losses, and their answers",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
     "convert": "turn a Hugging Face model into MindSpeed-LLM's checkpoint, or back, as convert_ckpt_v2.py does",
     "plan": "check a job as its start would, and size its memory; needs no device, weights or data",

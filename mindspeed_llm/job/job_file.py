@@ -37,14 +37,19 @@ _LONGEST_COMMENT = 200
 def write(resolved: ResolvedJob) -> None:
     """A user's own file of that name is left alone, and that of an earlier start with other settings is kept."""
     folder = Path(resolved.arguments.args.save)
-    names = itertools.chain(["job.yaml"], (f"job.resolved{'' if n == 1 else n}.yaml" for n in itertools.count(1)))
-    path = next(folder / name for name in names if _may_be_replaced(folder / name))
+    path = path_in(folder)
     partial = folder / f".{path.name}.partial"
     partial.write_text(text_of(resolved, _carried_over(resolved, path)), encoding="utf-8", errors="backslashreplace")
     if path.exists() and _settings_in(path) != _settings_in(partial):
         earlier = (path.with_suffix(f".{number}.yaml") for number in itertools.count(1))
         path.rename(next(each for each in earlier if not each.exists()))
     partial.replace(path)
+
+
+def path_in(folder: Path) -> Path:
+    """Where a run's latest start wrote it, or where the first will."""
+    names = itertools.chain(["job.yaml"], (f"job.resolved{'' if n == 1 else n}.yaml" for n in itertools.count(1)))
+    return next(folder / name for name in names if _may_be_replaced(folder / name))
 
 
 def _may_be_replaced(path: Path) -> bool:
