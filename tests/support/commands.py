@@ -52,7 +52,7 @@ SCRATCH_MODEL = (
 )
 
 
-_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat", "report", "convert", "plan")
+_WITHOUT_METRICS = ("export", "preprocess", "generate", "chat", "report", "convert", "plan", "compare")
 
 
 def long(*values):
