@@ -395,7 +395,7 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Feature(
         "--wandb-project",
-        lambda args: args.wandb_project,
+        lambda args: args.wandb_project or "wandb" in (vars(args).get("report_to") or ()),
         names("wandb_exp_name wandb_save_dir wandb_entity wandb_run_id"),
     ),
     Feature(
