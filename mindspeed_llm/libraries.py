@@ -22,10 +22,12 @@ KERNELS = (*ENGINE, *APEX)
 IMPORTED = ("flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer", "modelopt")
 # Each with the beginnings of the flags that ask for it.
 SERVICES = {
-    "wandb": ("--wandb-project",),
+    "wandb": (),  # Its client runs in a process of its own.
     "one_logger": ("--one-logger-", "--app-tag-run-"),
     "nvidia_resiliency_ext": ("--enable-ft-package", "--fault-injector-"),
 }
+# Megatron takes Muon's library for absent unless it has this module, which came after release 0.3.
+_SOAP = "emerging_optimizers.legacy_soap"
 ALL = (*KERNELS, *IMPORTED, *SERVICES)
 
 _hidden: set[str] = set()
@@ -69,6 +71,18 @@ def problem_for_our_layers() -> str | None:
         f"Megatron is loaded with {names[0]}, which would change this job's results. Import mindspeed_llm.api before "
         "Megatron, or run this job in a process of its own."
     )
+
+
+def complete_emerging_optimizers() -> None:
+    """Before Megatron loads. The stand-in registers no optimizer, and Megatron only imports it."""
+    if is_installed("emerging_optimizers") and not is_installed(_SOAP):
+        sys.modules[_SOAP] = ModuleType(_SOAP)
+        vars(sys.modules[_SOAP])["SOAP"] = None
+
+
+def has_only_muon() -> bool:
+    """Whether that library is older than Megatron's other optimizers need."""
+    return getattr(sys.modules.get(_SOAP), "SOAP", None) is None
 
 
 def _has_megatron_looked() -> bool:

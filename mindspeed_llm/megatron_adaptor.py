@@ -24,6 +24,7 @@ _SUBJECTS = {
         "norm",
         "rotary",
         "optimizer",
+        "optimizer_groups",
         "master_weights",
         "sharded_state",
         "fused_adam",
@@ -52,6 +53,7 @@ _NEED_TRITON = (
     "megatron.core.transformer.moe.ops.paged_stash",
     "megatron.core.ssm.ops.common.causal_conv1d_varlen",
     "megatron.core.ssm.ops.mamba2.batch_invariant_decode",
+    "emerging_optimizers.triton_kernels",  # Muon's library. Only --muon-use-syrk calls them.
 )
 
 # The adaptor's own import fails beside this Megatron, and leaves the second behind.
@@ -105,10 +107,11 @@ def _prepare_for_megatron() -> None:
     device.current().prepare()
     if not device.current().runs_cuda_extensions:  # Apex imports anywhere, and then its optimizer and norms fail.
         libraries.hide(libraries.APEX)
-    # A fake triton would mislead torch, so the stand-ins take the place of Megatron's three modules instead.
+    # A fake triton would mislead torch, so the stand-ins take the place of those modules instead.
     if importlib.util.find_spec("triton") is None:
         for name in _NEED_TRITON:
             sys.modules.setdefault(name, _KernelsWithoutTriton(name))
+    libraries.complete_emerging_optimizers()
 
 
 class _KernelsWithoutTriton(ModuleType):

@@ -152,7 +152,7 @@ def test_a_job_that_asks_for_transformer_engine_gets_it_or_hears_why_not(python,
         ((*ENGINE, "--tokenizer-type", "PretrainedFromHF"), True, ()),
         (("--spec", "my.layers", "spec"), True, (*libraries.KERNELS, *libraries.IMPORTED)),
         (("--spec", "mindspeed_llm.tasks.models.spec.qwen3_spec", "layer_spec"), True, ()),
-        (("--wandb-project=x", "--enable-ft-package"), False, ("wandb", "nvidia_resiliency_ext")),
+        (("--wandb-project=x", "--enable-ft-package"), False, ("nvidia_resiliency_ext",)),
         (("--transformer-impl",), True, ()),
     ],
 )

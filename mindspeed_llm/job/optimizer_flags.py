@@ -1,9 +1,49 @@
-"""What Megatron would refuse only once it builds the optimizer and its schedule, and then without naming a flag."""
-
-from importlib.util import find_spec
+"""The optimizer's settings: what a resume keeps, and what Megatron would refuse late and without naming a flag."""
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.job.arguments import Arguments
+from mindspeed_llm.job import allow_list, idle, muon_flags
+from mindspeed_llm.job.arguments import Arguments, Source
+from mindspeed_llm.job.options import LoraPlusOptions
+from mindspeed_llm.job.resume import Start
+
+# Recorded unless they have their defaults, and inherited. The saved state or its groups depend on the first.
+_OF_THE_STATE = allow_list.names("muon_momentum muon_scalar_optimizer moe_router_skip_muon lion_beta1 lion_beta2")
+_KEPT = _OF_THE_STATE.union(
+    LoraPlusOptions.names(), (name for name in allow_list.OPTIMIZATION if name.startswith("muon_"))
+)
+
+
+def settle(arguments: Arguments, start: Start, *, has_adapters: bool) -> None:
+    """For a job that trains."""
+    if start.continues and start.record and start.checkpoint:
+        _inherit(arguments, start.record.training, f"the checkpoint in {start.checkpoint.folder}")
+    muon_flags.settle(arguments)
+    args = arguments.args
+    if args.lora_plus_ratio is None:
+        if arguments.given("lora_plus_embedding_lr"):
+            arguments.tell(idle.no_effect(["--lora-plus-embedding-lr"], "--lora-plus-ratio"))
+    elif not has_adapters:
+        raise UserError("--lora-plus-ratio needs adapters. Add --lora-r N or --qlora, or leave it out.")
+    elif name := next(filter(vars(args).get, ("decoupled_lr", "use_mup", "lr_warmup_init")), None):
+        raise UserError(f"--lora-plus-ratio does not work with {arguments.flag(name)}. Leave one out.")
+
+
+def recorded(arguments: Arguments) -> dict[str, object]:
+    values = {name: getattr(arguments.args, name) for name in sorted(_KEPT)}
+    return {name: value for name, value in values.items() if value != arguments.default_of(name)}
+
+
+def _inherit(arguments: Arguments, stored: dict[str, object], where: str) -> None:
+    args = arguments.args
+    arguments.default({name: stored[name] for name in _KEPT if name in stored}, Source.CHECKPOINT)
+    changed = [name for name in sorted(_KEPT) if getattr(args, name) != stored.get(name, arguments.default_of(name))]
+    for name in () if args.no_load_optim else changed:
+        was = stored.get(name, arguments.default_of(name))
+        problem = f"{arguments.spelt(name)} differs from {where}, where it was {'not set' if was is None else was}."
+        if name in _OF_THE_STATE and args.optimizer not in ("adam", "sgd"):
+            raise UserError(f"{problem} Use the same, or start a new run with --load, --finetune and another --save.")
+        if name in LoraPlusOptions.names() and not args.override_opt_param_scheduler:
+            raise UserError(f"{problem} Use the same, or add --override-opt-param-scheduler to change the schedule.")
 
 
 def check(arguments: Arguments) -> None:
@@ -11,8 +51,6 @@ def check(arguments: Arguments) -> None:
     args = arguments.args
     if args.skip_train:
         return
-    if args.optimizer not in ("adam", "sgd") and not find_spec("emerging_optimizers"):
-        raise UserError(f"{arguments.spelt('optimizer')} needs `pip install emerging-optimizers`. Or use adam.")
     if args.embedding_min_norm is not None and not args.use_distributed_optimizer:
         raise UserError("--embedding-min-norm needs --use-distributed-optimizer. Add that.")
     if args.train_samples and args.step_batch_size_schedule:

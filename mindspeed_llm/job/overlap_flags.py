@@ -45,7 +45,7 @@ def _settle_experts(arguments: Arguments, adapter: AdapterSettings | None) -> No
     ungrouped = {
         "with these experts' activation, or --use-cpu-initialization": not can_group_experts(args),
         f"with --ckpt-format {args.ckpt_format}": adapter is None and args.ckpt_format != "torch_dist",
-        f"with --optimizer {args.optimizer}": adapter is None and args.optimizer not in ("adam", "sgd"),
+        f"with --optimizer {args.optimizer}": adapter is None and args.optimizer not in ("adam", "sgd", "muon"),
     }
     switch_off(arguments, (*_ALL_TO_ALL, *_ZERO_MEMORY, *_FUSION), ungrouped)
     had_own_overlap, args.moe_shared_expert_overlap = args.moe_shared_expert_overlap, False

@@ -74,6 +74,8 @@ def of(
     for name in set(arguments.changed()).intersection(_UNCOUNTED):
         if getattr(args, name) != "local":
             notes.append(f"note: the figures leave out what {arguments.flag(name)} changes.")
+    if args.optimizer == "muon" and layout.shards and args.layer_wise_param_layout == "padded":
+        notes.append("note: the figures leave out the padding of --layer-wise-param-layout padded.")
     stages = sizer.stages(layout, args.padded_vocab_size)
     result: dict[str, Any] = {
         "command": config.command,

@@ -45,10 +45,12 @@ def drop_gathers(arguments: Arguments, start: Start) -> None:
         return
     # Every rank would get a list of every rank's chunks. Torch checks the same on one.
     arguments.default({"ckpt_load_validate_sharding_integrity": False})
-    if args.use_distributed_optimizer and not (args.no_save_optim or args.qlora_save_dequantize):
+    has_own_ranges = args.use_distributed_optimizer and args.optimizer in ("adam", "sgd")
+    if has_own_ranges and not (args.no_save_optim or args.qlora_save_dequantize):
         arguments.default({"ckpt_fully_parallel_save": False})  # No two ranks have the same chunk to share out.
     may_gather = start.continues and not (start.record and start.record.training["ckpt_format"] == "torch_dist")
-    if args.optimizer in ("adam", "sgd") and not (may_gather or args.distrib_optim_fully_reshardable_mem_efficient):
+    may_gather = may_gather or args.distrib_optim_fully_reshardable_mem_efficient
+    if args.optimizer in ("adam", "sgd", "muon") and not may_gather:
         arguments.default({"use_gloo_process_groups": False})  # Three sockets for each data-parallel peer.
 
 
@@ -63,12 +65,12 @@ def _suits_sharding(args: Namespace) -> bool:
 
 
 def _follow_checkpoint(arguments: Arguments, start: Start) -> None:
-    """Sharded state also loads without sharding. Plain state loads only as it is."""
+    """Sharded state also loads without sharding. Plain state, and Muon's, loads only as it is."""
     if start.record is None or start.checkpoint is None:
         return
     args, stored = arguments.args, start.record.training
     is_declined = args.no_distributed_optimizer or _SHARDED in arguments.config.declined
-    if is_declined and stored["ckpt_format"] == "torch_dist":
+    if is_declined and stored["ckpt_format"] == "torch_dist" and args.optimizer in ("adam", "sgd"):
         return
     if (is_declined and stored[_SHARDED]) or (arguments.given(_SHARDED) and not stored[_SHARDED]):
         arguments.tell(

@@ -25,6 +25,7 @@ from mindspeed_llm.job import (
     resume,
     sharding_flags,
     speed_flags,
+    tracker_flags,
     weight_sources,
 )
 from mindspeed_llm.job.arguments import Arguments
@@ -75,6 +76,8 @@ def settle(
     resume.inherit(arguments, start)
     indexer_flags.settle_loss(arguments, start, adapter, trains=trains)
     sharding_flags.settle(arguments, start, trains=trains)
+    if trains:
+        optimizer_flags.settle(arguments, start, has_adapters=adapter is not None)
     fsdp_flags.settle(arguments, has_adapters=adapter is not None)
     _check_flags(arguments, trains=trains, has_weights=has_weights)
     if trains and adapter is None:
@@ -83,6 +86,7 @@ def settle(
     memory_flags.settle(arguments, trains=trains)
     speed_flags.settle(arguments, adapter, trains=trains)
     sharding_flags.settle_overlap(arguments)
+    tracker_flags.check(arguments)
     idle.check(arguments)
     return adapter
 
@@ -92,10 +96,10 @@ def finish(arguments: Arguments, start: resume.Start) -> dict[str, Any]:
     args = arguments.args
     args.calculate_per_token_loss = not args.loss_per_micro_batch
     optimizer_flags.check(arguments)
-    if not args.skip_train and args.clip_grad and args.optimizer in ("adam", "sgd"):
+    if not args.skip_train and args.clip_grad and args.optimizer in ("adam", "sgd", "muon"):
         # Clipping measures the gradient anyway, and `FiniteSteps` checks that. These wait for each micro-batch.
         args.check_for_nan_in_loss_and_grad = False
-    training = resume.training_of(arguments)
+    training = resume.training_of(arguments) | optimizer_flags.recorded(arguments)
     if args.use_megatron_fsdp:  # Megatron's checks insist. `PlainCheckpoints` changes it back once they are over.
         args.ckpt_format = "fsdp_dtensor"
     validate(args)

@@ -105,6 +105,11 @@ class Sizer:
         memory, updated = run.memory, spread("optimizer", trained)
         state -= 2 * memory.reuse_fp32_param
         swapped = state * updated * memory.swap_optimizer
+        optimizer, in_the_update = state * (1 - run.offloaded) * updated - swapped, self._in_the_update(updated, state)
+        if muon := run.muon:
+            optimizer -= sum((8 - muon.moment_bytes(each)) * spread("optimizer", [each]) for each in trained)
+            optimizer += (state - 4) * muon.beyond_a_share(layout, trained)
+            in_the_update = muon.in_the_update(layout, trained, run.item)
         written = self._written(layout, holdings, trained)
         # Replicas without sharding deal out whole tensors.
         staged = written + (0 if layout.shards else 4 * max((each.largest for each in trained), default=0))
@@ -116,8 +121,8 @@ class Sizer:
             trained_parameters=sum(each.size for each in trained),
             weights=weights,
             gradients=(4 if run.has_fp32_gradients else 2) * spread("gradients", trained),
-            optimizer=state * (1 - run.offloaded) * updated - swapped,
-            in_the_update=self._in_the_update(updated, state),
+            optimizer=optimizer,
+            in_the_update=in_the_update,
             # Megatron copies a sharded run's weights into one buffer. Otherwise, the state's room is free for that.
             at_the_start=run.item * sum(each.size for each in trained) if swapped and layout.shards else 0,
             host_optimizer=swapped,
@@ -143,8 +148,9 @@ class Sizer:
     def _written(self, layout: Layout, holdings: list[Holding], trained: list[Holding]) -> float:
         run, is_distributed = self._run, "optimizer" in layout.shards and not layout.is_fsdp
         # The distributed optimizer stores master weights even in fp32.
-        state = (4 if run.optimizer == "sgd" else 8) + 4 * (run.item == 2 or is_distributed)
-        stored = [(each, run.item + state * run.saves_optimizer) for each in trained]
+        masters = 4 * (run.item == 2 or is_distributed)
+        moments = run.muon.moment_bytes if run.muon else lambda _: 4 if run.optimizer == "sgd" else 8
+        stored = [(each, run.item + (masters + moments(each)) * run.saves_optimizer) for each in trained]
         stored += [(each, run.item) for each in trained if self._copies_adapters]
         stored += [(each, run.item) for each in holdings if run.saves_base and trained and not each.is_trained]
         return sum(size * each.size / layout.copies(of_experts=each.is_experts) for each, size in stored)

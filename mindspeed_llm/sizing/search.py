@@ -32,7 +32,7 @@ def ranked(
     """The best for each split of the layers, fastest first. `peak_of` gives None for a layout that would be refused."""
     embedding, layers, head = costs(settings, settings["seq_length"], 1, updates_weights=False)
     experts = math.gcd(*(each.size for each in Architecture.of(settings).split_sizes(Split.EP))) or 1
-    can_shard = settings["optimizer"] == "adam"
+    can_shard = settings["optimizer"] == "adam" or (settings["optimizer"] == "muon" and settings["bf16"])
 
     def speed_of(layout: Layout) -> float:
         times = [sum(layers[layer] for layer in chunk) for (chunk,) in layout.chunks]

@@ -6,6 +6,7 @@ from typing import Self
 
 from mindspeed_llm.config import MemorySettings
 from mindspeed_llm.models.settings import Settings
+from mindspeed_llm.sizing.muon import MuonSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class RunSettings:
     has_fp32_gradients: bool
     overlaps_gradient_reduce: bool
     optimizer: str
+    muon: MuonSettings | None
     offloaded: float
     saves_optimizer: bool
     saves_base: bool
@@ -49,6 +51,7 @@ class RunSettings:
             has_fp32_gradients=item == 4 or settings["accumulate_allreduce_grads_in_fp32"],
             overlaps_gradient_reduce=settings["overlap_grad_reduce"],
             optimizer=settings["optimizer"],
+            muon=MuonSettings.of(settings) if settings["optimizer"] == "muon" else None,
             offloaded=settings["optimizer_offload_fraction"] if settings["optimizer_cpu_offload"] else 0,
             saves_optimizer=not settings.get("no_save_optim"),
             saves_base=bool(settings.get("qlora_save_dequantize")),
