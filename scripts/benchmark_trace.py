@@ -48,6 +48,8 @@ ROWS = {
     "step": Row("1B full", "step", "1b", (78, 85)),
     "lora": Row("1B LoRA", "lora", "1b", (60, 80)),
     "qlora": Row("1B QLoRA", "qlora", "1b", (60, 80)),
+    "dora": Row("1B DoRA", "dora", "1b", (None, None)),
+    "rows": Row("1B LoRA, 16 new tokens", "rows", "1b", (None, None)),
     "finetune": Row("1B LoRA, default `finetune`", "finetune", "1b", (35, 75)),
     "lora8b": Row("8B LoRA", "lora", "8b", (265, None)),
     "moe": Row("Qwen3-30B-A3B, EP16 of 64", "step", "moe", (None, 140), "elementwise_gb", EP16_OF_64, False),

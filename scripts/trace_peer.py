@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from works import peers
-from works.jobs import JOBS, Job
+from works.jobs import TRACED, Job
 
 from mindspeed_llm.device.tracing.cuda import stand_in_for_cuda_kernels
 from mindspeed_llm.device.tracing.meter import META, METER
@@ -35,7 +35,12 @@ def trace(job: Job, model: str, sequence: int) -> Figures:
             base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=torch.bfloat16)
         if job.four_bits:
             quantize(base, bitsandbytes)
-        trained = peers.with_adapters(base, torch.bfloat16).to(META) if job.adapters else base
+        options: dict[str, object] = {"use_dora": job.dora}
+        if job.new_tokens:
+            options["trainable_token_indices"] = list(
+                range(base.config.vocab_size - job.new_tokens, base.config.vocab_size)
+            )
+        trained = peers.with_adapters(base, torch.bfloat16, **options).to(META) if job.adapters else base
         step = peers.training_step(trained, peers.batch_of(job, sequence, base.config.vocab_size, META))
         for _ in range(WARM_UP_STEPS):
             step()
@@ -63,11 +68,11 @@ def quantize(model: "PreTrainedModel", bitsandbytes: ModuleType) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=list(JOBS))
+    parser.add_argument("work", choices=list(TRACED))
     parser.add_argument("model", help="only its config.json is read")
     parser.add_argument("sequence", type=int, help="tokens in each of the step's two sequences")
     options = parser.parse_args()
-    print(json.dumps(trace(JOBS[options.work], options.model, options.sequence)))
+    print(json.dumps(trace(TRACED[options.work], options.model, options.sequence)))
 
 
 if __name__ == "__main__":

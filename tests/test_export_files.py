@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from mindspeed_llm.checkpoint import model_card
 from mindspeed_llm.checkpoint.record import RunRecord
-from mindspeed_llm.hf import older_spellings, tokenizer_files
+from mindspeed_llm.hf import older_spellings
+from mindspeed_llm.hub import tokenizer_files
 from mindspeed_llm.models.families import all_families
 from tests.support import families, tiny, tuning
 from tests.support.commands import PP2, SHORT_RUN, export, finetune, long, pretrain, succeed

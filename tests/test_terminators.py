@@ -33,7 +33,7 @@ def test_adapters_on_identical_special_rows_get_one_warning(chats, tmp_path, is_
     torch.testing.assert_close(chances, chances[..., :1].expand_as(chances))  # So none can pass an eighth.
     said = finetune("--hf-model", base, *TEMPLATE, "--data-path", chats, *RUN, *flags, ranks=ranks).stdout
     assert said.count(WARNING) == 1
-    for words in ("'<r0>'", "7 other", "train in full", "ends answers with '</s>'"):
+    for words in ("'<r0>'", "7 other", "--add-tokens '<r0>'", "ends answers with '</s>'"):
         assert words in said
 
 
@@ -43,10 +43,11 @@ def test_adapters_on_identical_special_rows_get_one_warning(chats, tmp_path, is_
         (False, (*TEMPLATE, "--lora-r", 2)),
         (True, TEMPLATE),
         (True, ("--chat-template", tuning.TEMPLATE, "--lora-r", 2)),
+        (True, (*TEMPLATE, "--lora-r", 2, "--add-tokens", "<r0>")),
     ],
-    ids=["learnt", "in-full", "ends-with-eos"],
+    ids=["learnt", "in-full", "ends-with-eos", "trained-row"],
 )
-def test_there_is_no_warning_for_a_learnt_terminator_or_either_cure(chats, tmp_path, has_twins, flags):
+def test_there_is_no_warning_for_a_learnt_terminator_or_a_cure(chats, tmp_path, has_twins, flags):
     base = save_base(tmp_path / "base", has_twins=has_twins)
     assert WARNING not in finetune("--hf-model", base, "--data-path", chats, *RUN, *flags).stdout
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from mindspeed_llm.checkpoint.record import RunRecord, iteration_of, read_record
-from mindspeed_llm.hf import tokenizer_checks, tokenizer_files
-from mindspeed_llm.hf.tokenizer_files import CONFIG, Files
+from mindspeed_llm.hf import tokenizer_checks
+from mindspeed_llm.hub import tokenizer_files
 from mindspeed_llm.hub.models import tokenizer_folder
+from mindspeed_llm.hub.tokenizer_files import CONFIG, Files
 
 SAVED, KEPT = "tokenizer", "base_tokenizer"
 _NOT_FOUND = (

@@ -11,26 +11,31 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from mindspeed_llm.checkpoint import base_tokenizer, model_card
+from mindspeed_llm.checkpoint import base_tokenizer, merging, model_card
 from mindspeed_llm.checkpoint.record import Checkpoint
 from mindspeed_llm.checkpoint.sources import Source, open_base, open_stored, read_finite
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf import adapters, older_spellings, tokenizer_files, writing
+from mindspeed_llm.hf import adapters, older_spellings, writing
 from mindspeed_llm.hf.config import (
     Inexpressible,
     describe,
     implied,
+    stated_vocabulary,
+    untied,
     with_context_length,
     with_text_fields,
+    with_vocabulary,
     without_remote_code,
 )
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import token_ids
 from mindspeed_llm.hf.quantized import without_quantization
+from mindspeed_llm.hub import tokenizer_files
 from mindspeed_llm.layers.placement import Placement
 from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.mappings import TensorMapping
-from mindspeed_llm.models.parameters import EMBEDDING
+from mindspeed_llm.models.parameters import EMBEDDING, HEAD
+from mindspeed_llm.models.shards import EXPERTS
 from mindspeed_llm.peft.quantized import QuantizedShard
 from mindspeed_llm.peft.settings import AdapterSettings, Quantization
 
@@ -66,6 +71,10 @@ class Exporter:
         self._checkpoint, self._record = checkpoint, checkpoint.record
         self.adapter = AdapterSettings.from_dict(self._record.adapter) if self._record.adapter else None
         self._files = {name: json.loads(text) for name, text in self._record.hf_files.items()}
+        size = self._record.architecture.get("vocab_size", 0)
+        self._has_grown = "config.json" in self._files and size > stated_vocabulary(self._files["config.json"])
+        if self._has_grown:
+            self._files["config.json"] = with_vocabulary(self._files["config.json"], size)
         self._length = self._record.defaults["max_position_embeddings"]
         # An older checkpoint lacks the arguments that came later.
         architecture = implied(
@@ -87,7 +96,7 @@ class Exporter:
             )
         if not self._files:
             self._config |= self._token_ids()
-        self._architecture, self._weights = architecture, self._family.weights_of(architecture).values()
+        self._architecture, self._weights = architecture, self._family.weights_of(architecture)
         if foreign is None:
             stored = open_stored(checkpoint.path, architecture)
             foreign = Foreign(stored, stored.whole)
@@ -112,7 +121,7 @@ class Exporter:
         if self._config is not self._files.get("config.json") and self._files:
             changed = "index_topk or rope settings" if self._architecture.get("indexer") else "rope settings"
             raise UserError(f"--adapter: the run changed its base's {changed}, which an adapter cannot. Leave it out.")
-        if self.adapter.fused != adapters.fused_linears(self._weights):
+        if self.adapter.fused != adapters.fused_linears(self._weights.values()):
             raise UserError(f"--adapter: PEFT cannot put these adapters on a {self._family.model_type}. Leave it out.")
         targets = set(self.adapter.targets)
         has_experts = self._architecture["num_experts"] and not self._architecture.get("stacks_experts")
@@ -121,7 +130,18 @@ class Exporter:
                 "--adapter: PEFT drops the factors of experts' gate and up projections unless all three are adapted. "
                 "Leave it out, for a merged model."
             )
-        tensors = adapters.peft_tensors(self._weights, self.adapter, lambda name: self._factor(name).to(dtype))
+        if has_experts and any(EXPERTS in place for place in self.adapter.ranks | self.adapter.alphas):
+            raise UserError("--adapter: PEFT fuses these experts, and loses their own ranks. Leave it out.")
+
+        def read(name: str) -> Tensor:
+            return self._factor(name).to(torch.float32 if name.endswith("_magnitude") else dtype)
+
+        tensors = adapters.peft_tensors(self._weights, self.adapter, read)
+        if self._has_grown:
+            self.notes.append(
+                "note: the adapter has more tokens than its base. Load it with AutoPeftModelForCausalLM, or call "
+                f"resize_token_embeddings({self._architecture['vocab_size']}) on the base first."
+            )
         writing.write_tensors(folder / adapters.WEIGHTS_FILE, tensors)
         reference = self._record.base or {}
         base = reference["location"] if reference.get("kind") == HfWeights.kind else None
@@ -146,13 +166,16 @@ class Exporter:
         origin = source if isinstance(source, HfWeights) else None
         if origin is None and self._record.carried_from:
             origin = cast(HfWeights, open_base(self._record.carried_from, base, self._architecture))
-        tensors = _assembled(
-            (weight, self._cast_tensors(weight, source, quantization, dtype)) for weight in self._weights
-        )
+        weights, unties = self._weights, HEAD not in self._weights and self.adapter and self.adapter.parts_tables
+        if unties:
+            weights = self._family.weights_of(self._architecture | {"untie_embeddings_and_output_weights": True})
+            self.notes.append("note: the adapters made the LM head differ from the embedding, so it is no longer tied.")
+        tensors = _assembled((each, self._cast_tensors(each, source, quantization, dtype)) for each in weights.values())
         others = itertools.chain(self._mtp_copies(source, dtype), origin.carried() if origin else ())
         writing.write_shards(folder, itertools.chain(tensors, others), shard_bytes)
         config = with_context_length(self._family, without_quantization(self._with_mtp(source, origin)), self._length)
         config = without_remote_code(self._family, older_spellings.with_older_spellings(self._family, config))
+        config = untied(self._family, config) if unties else config
         saved_as = str(dtype).removeprefix("torch.")
         config |= dict.fromkeys(["dtype", *config.keys() & {"torch_dtype"}], saved_as)
         if isinstance(text := config.get("text_config"), dict) and (stated := text.keys() & {"dtype", "torch_dtype"}):
@@ -163,7 +186,7 @@ class Exporter:
         self._write_tokenizer_and_card(folder, dtype, is_adapter=False)
 
     def _mtp_copies(self, source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        by_name = {weight.parameter.name: weight for weight in self._weights}
+        by_name = self._weights
         for name, original in self._family.mtp_copies(self._architecture).items():
             (tensor,) = self._cast_tensors(by_name.get(original, by_name[EMBEDDING]), source, None, dtype).values()
             yield name, tensor
@@ -171,7 +194,7 @@ class Exporter:
     def _with_mtp(self, source: Source, origin: HfWeights | None) -> dict[str, Any]:
         """The config, with the count of the MTP layers that the export holds."""
         table, config, trained = self._family.mtp, self._config, self._architecture.get("mtp_num_layers") or 0
-        written = len({weight.parameter.depth for weight in self._weights} - {None})
+        written = len({weight.parameter.depth for weight in self._weights.values()} - {None})
         if written < trained:
             self.notes.append(
                 f"note: a {self._family.model_type} model has no place for {trained - written} MTP layer(s), which "
@@ -227,15 +250,14 @@ class Exporter:
             region = Placement(parameter.shape(), None).region(0, 1)
             whole = read_finite(source, parameter.name, torch.float32, _CPU, region)
         parts = parameter.split(whole)
-        for index, projection in enumerate(parameter.projections):
-            if self.adapter and self._factors and projection in self.adapter.targets:
-                down, up = map(self._factors, adapters.factor_names(weight, projection, self.adapter))
-                if down is not None and up is not None:
-                    merged = torch.addmm(parts[index].float(), up.float(), down.float(), alpha=self.adapter.scale)
-                    self._squared_update += float(torch.dist(merged, parts[index])) ** 2
-                    self._squared_rounding += float(torch.dist(merged, merged.to(dtype))) ** 2
-                    parts[index] = merged
-        return weight.write(parts)
+        if not (self.adapter and self._factors):
+            return weight.write(parts)
+        results = merging.merged(weight, parts, self.adapter, self._factors)
+        for part, merged in zip(parts, results, strict=True):
+            if merged is not part and parameter.projections:
+                self._squared_update += float(torch.dist(merged, part)) ** 2
+                self._squared_rounding += float(torch.dist(merged, merged.to(dtype))) ** 2
+        return weight.write(results)
 
     def _factor(self, name: str) -> Tensor:
         if (factor := self._factors and self._factors(name)) is None:

@@ -80,7 +80,8 @@ def _settings(record: RunRecord, iteration: int, *, is_adapter: bool) -> Iterato
         adapter = AdapterSettings.from_dict(record.adapter)
         yield (
             ("QLoRA" if adapter.quantization else "LoRA") + ("" if is_adapter else ", merged"),
-            f"rank {adapter.rank}, alpha {adapter.alpha:g}, on {', '.join(map(_code, adapter.targets))}",
+            f"rank {adapter.rank}, alpha {adapter.alpha:g}, on {', '.join(map(_code, adapter.targets))}"
+            + "".join(f", {each}" for each in adapter.variations()),
         )
 
 

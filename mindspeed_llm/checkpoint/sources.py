@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_llm import device, digests
+from mindspeed_llm.checkpoint import new_rows
 from mindspeed_llm.checkpoint.blanks import BlankWeights
 from mindspeed_llm.checkpoint.legacy.folder import RankFolder, has_rank_files
 from mindspeed_llm.checkpoint.legacy.weights import RankWeights
+from mindspeed_llm.checkpoint.new_rows import NewRows
 from mindspeed_llm.checkpoint.record import Checkpoint, iteration_of
 from mindspeed_llm.checkpoint.replicas import Replicas
 from mindspeed_llm.checkpoint.stored import StoredWeights
@@ -25,19 +27,19 @@ from mindspeed_llm.hub.names import Name
 from mindspeed_llm.layers import nf4
 from mindspeed_llm.layers.linear_no_tp import LinearNoTP
 from mindspeed_llm.layers.placement import Region
-from mindspeed_llm.models.adapted import AdaptedGPTModel, layer_linears
+from mindspeed_llm.models.adapted import AdaptedGPTModel, FactorReader, layer_linears
 from mindspeed_llm.models.parameters import EMBEDDING, EMBEDDING_NORM, HEAD, Settings
 from mindspeed_llm.models.shards import EXPERTS, Shard, shards_of, stored_tensors
 from mindspeed_llm.peft.quantized import QuantizedExperts, QuantizedShard
-from mindspeed_llm.peft.settings import AdapterSettings, Quantization
+from mindspeed_llm.peft.settings import EMBED_TOKENS, AdapterSettings, Quantization, key_in_table
 
 type Source = HfWeights | StoredWeights | RankWeights | BlankWeights
-type FactorReader = Callable[[str, tuple[int, ...]], Tensor]
 
 
-def reference_to(source: Source) -> dict[str, str]:
+def reference_to(source: Source, rows: NewRows | None = None) -> dict[str, str]:
     """What a checkpoint stores in place of the weights."""
     reference = {"kind": source.kind, "location": source.location, "digest": source.digest()}
+    reference |= new_rows.as_reference(rows or {})
     if isinstance(source, HfWeights) and source.model.revision:
         reference["revision"] = source.model.revision
     return reference | ({"experts": "extended"} if getattr(source, "extends_experts", False) else {})
@@ -71,13 +73,18 @@ def open_base(reference: dict[str, str], moved_to: str | None, architecture: Set
     return source
 
 
-def fresh_factor(seed: int, name: str, shape: tuple[int, ...]) -> Tensor:
+def fresh_factor(seed: int, name: str, shape: tuple[int, ...]) -> Tensor | None:
     """As PEFT starts them. Each is drawn whole, from its own name, so that the layout plays no part."""
-    if name.endswith("_B"):
+    if not name.endswith(("_A", "_B")):
+        return None
+    is_embeddings = name in (key_in_table(EMBED_TOKENS, letter) for letter in "AB")
+    if name.endswith("_A" if is_embeddings else "_B"):
         return torch.zeros(shape)
-    own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+    random = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7]))
+    if is_embeddings:
+        return torch.empty(shape).normal_(generator=random)
     bound = shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(own_seed))
+    return torch.empty(shape).uniform_(-bound, bound, generator=random)
 
 
 def read_finite(source: Source, name: str, dtype: torch.dtype, where: torch.device, region: Region) -> Tensor:
@@ -108,6 +115,7 @@ class Weights:
         factors: The adapters' starting values.
         reference: Kept frozen beside a model that DPO trains in full.
         is_read_once: Replicas share the reading, so every rank must be installing.
+        new_rows: The tokens that `initial` and `reference` lack.
     """
 
     initial: Source | None = None
@@ -115,6 +123,7 @@ class Weights:
     factors: FactorReader | None = None
     reference: Source | None = None
     is_read_once: bool = False
+    new_rows: NewRows = field(default_factory=dict)
 
     @torch.no_grad()
     def install(self, stages: list[Any]) -> list[Any]:
@@ -123,12 +132,10 @@ class Weights:
                 if self.initial is not None:
                     self._fill(stage, self.initial, replicas)
                 if self.reference is not None:
-                    stage.reference_weights = _copy_of(stage, self.reference, replicas)
+                    stage.reference_weights = _copy_of(stage, self.reference, replicas, self.new_rows)
         for stage in stages:
             if self.adapter is not None and self.factors is not None:
-                for name, factor in AdaptedGPTModel.adopt(stage, self.adapter).factors().items():
-                    for shard in shards_of(stage, name, factor):
-                        shard.values.copy_(shard.region.of(self.factors(shard.name, shard.placement.shape)))
+                AdaptedGPTModel.adopt(stage, self.adapter).start_from(self.factors)
         for source in filter(None, (self.initial, self.reference)):
             source.close()
         return stages
@@ -141,10 +148,10 @@ class Weights:
             if quantization and name in quantized:
                 _quantize(quantized[name], shards, source, quantization)
             elif replicas.must_read(stage, name, tensor):
-                _read_into(shards, source)
+                _read_into(shards, source, self.new_rows)
 
 
-def _read_into(shards: list[Shard], source: Source) -> None:
+def _read_into(shards: list[Shard], source: Source, rows: NewRows) -> None:
     for shard in shards:
         if shard.name.startswith(EMBEDDING_NORM) and not source.has(shard.name):
             continue
@@ -156,6 +163,8 @@ def _read_into(shards: list[Shard], source: Source) -> None:
             rest[: len(piece)], rest = piece, rest[len(piece) :]
         if len(rest):
             raise _misfit(shard, source)
+        if rows and shard.name in (EMBEDDING, HEAD):
+            new_rows.start(shard, source, rows)
 
 
 def _check_stored_shape(shard: Shard, source: Source) -> None:
@@ -170,7 +179,7 @@ def _misfit(shard: Shard, source: Source) -> UserError:
     return UserError(f"{source.label}: {source.describe(shard.name)} does not fit the model that the flags describe.")
 
 
-def _copy_of(stage: Any, source: Source, replicas: Replicas) -> dict[str, Tensor]:
+def _copy_of(stage: Any, source: Source, replicas: Replicas, rows: NewRows) -> dict[str, Tensor]:
     """On the device and in the types that the stage will have, once Megatron has moved and cast it."""
     copies = {}
     for name, tensor in stored_tensors(stage).items():
@@ -178,7 +187,7 @@ def _copy_of(stage: Any, source: Source, replicas: Replicas) -> dict[str, Tensor
         copies[name] = tensor.detach().to(device.current().torch_device(), dtype, copy=True)
         vars(copies[name]).update(vars(tensor))  # The marks of its placement.
         if replicas.must_read(stage, name, copies[name]):
-            _read_into(list(shards_of(stage, name, copies[name])), source)
+            _read_into(list(shards_of(stage, name, copies[name])), source, rows)
     return copies
 
 

@@ -13,10 +13,9 @@ from mindspeed_llm.compat import model, parsing
 from mindspeed_llm.compat.convert_flags import RETYPED
 from mindspeed_llm.config import LATER_TRAITS
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf import tokenizer_files
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
-from mindspeed_llm.hub import session
+from mindspeed_llm.hub import session, tokenizer_files
 from mindspeed_llm.job import export
 from mindspeed_llm.job.model_flags import described_model
 from mindspeed_llm.models.parameters import expert_layers

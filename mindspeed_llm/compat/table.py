@@ -192,7 +192,6 @@ _REFUSED = {
     "is for MindSpeed's fp8 kernels, which we lack": "fp8-format fp8-recipe",
     "changes DPO in a way that is not supported": "pref-ftx ref-model",
     "weighs a balance loss that is not supported": "moe-device-level-aux-loss-coeff moe-comm-aux-loss-coeff",
-    "would train more than the adapters, which is not supported": "lora-modules-to-save",
 }
 
 

@@ -12,10 +12,12 @@ from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.argument_utils import tokenizer_config_from_args
 
 from mindspeed_llm.data import tekken
+from mindspeed_llm.data.new_tokens import Additions, additions_to, refuse_other_tokenizers
 from mindspeed_llm.data.readers import Piece
 from mindspeed_llm.data.template_settings import built_in
 from mindspeed_llm.digests import default_cache_folder, full_digest
 from mindspeed_llm.errors import UserError, one_line
+from mindspeed_llm.hub import tokenizer_files
 from mindspeed_llm.hub.models import tokenizer_folder
 
 _FROM_TRANSFORMERS = ("HuggingFaceTokenizer", "SFTTokenizer", "MultimodalTokenizer")
@@ -34,17 +36,9 @@ def _point_at_a_folder(args: Namespace) -> None:
 class Encoder:
     def __init__(self, args: Namespace) -> None:
         _point_at_a_folder(args)
-        try:
-            self._tokenizer = build_tokenizer(tokenizer_config_from_args(args))
-        except Exception as error:
-            raise UserError(
-                f"--tokenizer-type {args.tokenizer_type} with --tokenizer-model {args.tokenizer_model} cannot be "
-                f"loaded: {one_line(error, 300)}"
-            ) from error
+        self._load(args)
+        self.additions = self._add_tokens(args) if getattr(args, "add_tokens", None) else Additions([], {}, {})
         self._files = [args.tokenizer_model, args.vocab_file, args.merge_file]
-        # Megatron's wrapper encodes one text at a time; the tokenizer inside it uses every core.
-        is_hugging_face = args.tokenizer_type == "HuggingFaceTokenizer" and not args.use_gigatoken
-        self.hugging_face: Any = self._tokenizer._tokenizer.tokenizer if is_hugging_face else None
         if words := args.chat_template_kwargs:
             # Megatron builds the tokenizer that checkpoints keep from the flag.
             template = getattr(self.hugging_face, "chat_template", None)
@@ -52,6 +46,36 @@ class Encoder:
         self._adds_special_tokens = not args.tokenizer_hf_no_include_special_tokens
         self.vocab_size: int = self._tokenizer.vocab_size
         self.eod: int | None = self._tokenizer.eod
+
+    def _load(self, args: Namespace) -> None:
+        try:
+            self._tokenizer = build_tokenizer(tokenizer_config_from_args(args))
+        except Exception as error:
+            raise UserError(
+                f"--tokenizer-type {args.tokenizer_type} with --tokenizer-model {args.tokenizer_model} cannot be "
+                f"loaded: {one_line(error, 300)}"
+            ) from error
+        # Megatron's wrapper encodes one text at a time; the tokenizer inside it uses every core.
+        is_hugging_face = args.tokenizer_type == "HuggingFaceTokenizer" and not args.use_gigatoken
+        self.hugging_face: Any = self._tokenizer._tokenizer.tokenizer if is_hugging_face else None
+
+    def _add_tokens(self, args: Namespace) -> Additions:
+        """Through a copy of the files, since Megatron builds the tokenizer that checkpoints keep from them."""
+        refuse_other_tokenizers(args)
+        if not (additions := additions_to(self.hugging_face, args.add_tokens)).entries:
+            return additions
+        source, cache = Path(args.tokenizer_model).expanduser(), Path(args.data_cache_path or default_cache_folder())
+        args.tokenizer_model = str(tokenizer_files.copy_with_tokens(source, additions.entries, cache))
+        self._load(args)
+        for id, entry in additions.entries.items():
+            if (
+                id not in self._plain([entry.content])[0]
+                or self.decode([id], skip_special_tokens=True).strip() != entry.content.strip()
+            ):
+                raise UserError(
+                    f"--add-tokens: the tokenizer in {source} does not take {entry.content!r}. Choose another."
+                )
+        return additions
 
     @functools.cached_property
     def vocabulary_digest(self) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from mindspeed_llm.hf.quantized import without_quantization
 from mindspeed_llm.models.families import all_families, family_of
 from mindspeed_llm.models.family import Family, UnsupportedField, differences
 from mindspeed_llm.models.remote_code import RemoteCodeFamily
@@ -56,6 +57,19 @@ def with_text_fields(family: Family, config: Settings, fields: Settings) -> dict
     if family.text_type is None:
         return _tidied({**config, **fields})
     return {**config, "text_config": _tidied({**config.get("text_config", {}), **fields})}
+
+
+def stated_vocabulary(config: Settings) -> int:
+    return filled_config(without_quantization(dict(config)))["vocab_size"]
+
+
+def with_vocabulary(config: Settings, size: int) -> dict[str, Any]:
+    grown = with_text_fields(family_of(config), config, {"vocab_size": size})
+    return grown | dict.fromkeys(grown.keys() & {"vocab_size"}, size)
+
+
+def untied(family: Family, config: Settings) -> dict[str, Any]:
+    return with_text_fields(family, config, {_TIED: False}) | {_TIED: False}
 
 
 def without_remote_code(family: Family, config: Settings) -> dict[str, object]:

@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from mindspeed_llm.hf import tokenizer_files
-from mindspeed_llm.hf.tokenizer_files import Files
+from mindspeed_llm.hub import tokenizer_files
+from mindspeed_llm.hub.tokenizer_files import Files
 
 # Where normalisers and pre-tokenizers differ.
 _TEXTS = (

@@ -1,23 +1,42 @@
 """The LoRA and QLoRA flags."""
 
+import argparse
 import collections
 import dataclasses
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf.adapters import fused_linears, peft_modules
+from mindspeed_llm.hf import adapters
+from mindspeed_llm.hf.adapter_extras import table_module, whole_modules
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.model_flags import weights_of
 from mindspeed_llm.job.resume import Start
 from mindspeed_llm.job.weight_sources import LoadedAdapter
+from mindspeed_llm.models.architecture import EMBEDDING, HEAD
 from mindspeed_llm.models.gpt import can_group_experts
 from mindspeed_llm.models.mappings import TensorMapping
-from mindspeed_llm.peft.settings import AdapterSettings, Quantization
+from mindspeed_llm.options import above_zero, positive
+from mindspeed_llm.peft.settings import LM_HEAD, TABLE_MODULES, TABLES, AdapterSettings, Quantization
 
 DEFAULT_RANK = 16
 _MINDSPEEDS_LATENT = dict.fromkeys(("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj"), "linear_qkv")
-_NEED_ADAPTERS = ("lora_alpha", "lora_dropout", "lora_target_modules")
+_NEED_ADAPTERS = (
+    *("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"),
+    *("lora_rank_pattern", "lora_alpha_pattern", "use_dora", "use_rslora"),
+)
+# The flags that must agree with adapters that exist, and what they set.
+_FIELDS = {
+    "lora_r": "rank",
+    "lora_alpha": "alpha",
+    "lora_target_modules": "targets",
+    "use_dora": "dora",
+    "use_rslora": "rslora",
+    "lora_rank_pattern": "ranks",
+    "lora_alpha_pattern": "alphas",
+    "lora_modules_to_save": "whole",
+}
 
 
 def settle_adapter(
@@ -40,19 +59,99 @@ def settle_adapter(
         arguments.forget("moe_router_bias_update_rate")
     _refuse_combinations(arguments)
     args.moe_router_bias_update_rate = 0.0  # The router's bias is a part of the frozen base.
-    rank = args.lora_r or DEFAULT_RANK
-    targets, fused = _targets(arguments, weights.values()), fused_linears(weights.values())
-    asked = AdapterSettings(rank=rank, alpha=args.lora_alpha or 2.0 * rank, dropout=0.0, targets=targets, fused=fused)
+    settings = _asked(arguments, weights, given)
     if given:
         source = f"the checkpoint in {args.load}" if stored else f"--lora-load {args.lora_load}"
-        for name, field in (("lora_r", "rank"), ("lora_alpha", "alpha"), ("lora_target_modules", "targets")):
-            if arguments.given(name) and getattr(asked, field) != getattr(given, field):
-                raise UserError(
-                    f"{arguments.flag(name)} contradicts {source}, which has {getattr(given, field)}. Leave it out."
-                )
-    settings = given or asked
+        # A checkpoint must hold all that is trained. Beside other files, a module can start from the base.
+        may_add = not (stored or given.whole or any(map(given.changes, TABLES)))
+        for name, field in _FIELDS.items():
+            value, own = getattr(settings, field), getattr(given, field)
+            is_effective_alpha = field == "alpha" and value == given.alpha * given.rank ** (given.rslora / 2)
+            if arguments.given(name) and value != own and not (is_effective_alpha or (field == "whole" and may_add)):
+                has = f", which has {own}" if own and field not in ("ranks", "alphas", "whole") else ""
+                raise UserError(f"{arguments.flag(name)} contradicts {source}{has}. Leave it out.")
+        settings = dataclasses.replace(given, whole=settings.whole, ties_head=settings.ties_head) if may_add else given
     dropout = settings.dropout if args.lora_dropout is None else args.lora_dropout
-    return dataclasses.replace(settings, dropout=dropout, quantization=_quantization(arguments, start, settings))
+    settings = dataclasses.replace(settings, dropout=dropout, quantization=_quantization(arguments, start, settings))
+    _refuse_variations(arguments, settings, weights.values())
+    return settings
+
+
+def _asked(
+    arguments: Arguments, weights: Mapping[str, TensorMapping], given: AdapterSettings | None
+) -> AdapterSettings:
+    args = arguments.args
+    rank = args.lora_r or (given.rank if given else DEFAULT_RANK)
+    alpha = args.lora_alpha or (given.alpha if given else 2.0 * rank)
+    targets = given.targets if given and not args.lora_target_modules else _targets(arguments, weights)
+    places, whole = adapters.places_by_module(weights, targets), _whole(arguments, weights)
+    return AdapterSettings(
+        rank=rank,
+        alpha=alpha,
+        dropout=0.0,
+        targets=targets,
+        fused=adapters.fused_linears(weights.values()),
+        dora=args.use_dora,
+        rslora=args.use_rslora,
+        ranks={place: int(own) for place, own in _by_place(arguments, "lora_rank_pattern", places, rank).items()},
+        alphas=_by_place(arguments, "lora_alpha_pattern", places, alpha),
+        whole=whole,
+        ties_head=HEAD not in weights and EMBEDDING in whole,
+    )
+
+
+def _by_place(arguments: Arguments, name: str, places: Mapping[str, list[str]], usual: float) -> dict[str, float]:
+    patterns: dict[str, float] = {}
+    try:
+        for word in getattr(arguments.args, name) or ():
+            pattern, _, value = word.rpartition("=")
+            if not any(adapters.matches(pattern, module) for module in places):
+                raise ValueError(
+                    f"{word!r} matches no adapted module. Write the end of a name, as in {next(iter(places))}=8"
+                )
+            patterns.setdefault(pattern, (positive if name == "lora_rank_pattern" else above_zero)(value))
+        return adapters.by_place(places, patterns, usual)
+    except (ValueError, re.error, argparse.ArgumentTypeError) as error:
+        raise UserError(f"{arguments.flag(name)}: {error}.") from error
+
+
+def _whole(arguments: Arguments, weights: Mapping[str, TensorMapping]) -> list[str]:
+    words, known = _words(arguments.args.lora_modules_to_save or ()), collections.defaultdict(set)
+    for module, names in whole_modules(weights).items() if words else ():
+        path, ours = module.split("."), names[0].split(".")[-2]
+        generic = [table for table, name in TABLE_MODULES.items() if names == [f"{name}.weight"]]
+        for word in (*generic, ours, *(".".join(path[start:]) for start in reversed(range(len(path))))):
+            known[word].update(name if name in weights else EMBEDDING for name in names)  # A tied head stays tied.
+    if unknown := [word for word in words if word not in known]:
+        raise UserError(
+            f"--lora-modules-to-save: {unknown[0]!r} is no module of this model that can be trained in full beside "
+            f"adapters. Choose from {', '.join(word for word in known if '.' not in word)}."
+        )
+    return sorted({name for word in words for name in known[word]})
+
+
+def _words(values: Iterable[str]) -> list[str]:
+    return [word for words in values for word in words.split(",") if word]
+
+
+def _refuse_variations(arguments: Arguments, settings: AdapterSettings, weights: Iterable[TensorMapping]) -> None:
+    args, tables = arguments.args, [table for table in TABLES if table in settings.targets]
+    of_experts = {name for each in weights if each.parameter.expert == 0 for name in each.parameter.projections}
+    if settings.dora and (tables or of_experts.intersection(settings.targets)):
+        raise UserError(
+            f"DoRA does not work on {tables[0] if tables else 'experts'}. Leave out --use-dora, or name other "
+            "--lora-target-modules, such as linear_qkv linear_proj."
+        )
+    if both := [table for table in tables if settings.is_whole(table) or settings.rows_of(table)]:
+        raise UserError(
+            f"{both[0]} cannot have LoRA and be trained directly too, and neither can a table that is tied to it. "
+            "Leave it out of --lora-target-modules or of --lora-modules-to-save."
+        )
+    if LM_HEAD in tables and settings.dropout and (args.use_mup or not args.fast_path):
+        flag = arguments.flag("use_mup" if args.use_mup else "fast_path")
+        raise UserError(f"--lora-dropout on lm_head does not work with {flag}. Leave one out.")
+    if tables == settings.targets and args.pipeline_model_parallel_size > 1:
+        raise UserError("a pipeline stage would have nothing to train. Add a linear to --lora-target-modules.")
 
 
 def _quantization(arguments: Arguments, start: Start, settings: AdapterSettings) -> Quantization | None:
@@ -72,10 +171,10 @@ def _quantization(arguments: Arguments, start: Start, settings: AdapterSettings)
     return Quantization(tensor, args.qlora_double_quant, dtype, args.expert_tensor_parallel_size or tensor)
 
 
-def _targets(arguments: Arguments, weights: Iterable[TensorMapping]) -> list[str]:
+def _targets(arguments: Arguments, weights: Mapping[str, TensorMapping]) -> list[str]:
     args = arguments.args
     known: dict[str, set[str]] = collections.defaultdict(set)
-    for each in peft_modules(weights):
+    for each in adapters.peft_modules(weights.values()):
         weight, projections, (*_, parent, name) = each.weight, each.projections, each.name.split(".")
         if each.is_stacked:  # As in PEFT, a dense MLP's names do not reach them.
             for word in ("all-linear", weight.parameter.module, parent, f"{parent}.{name}"):
@@ -88,7 +187,10 @@ def _targets(arguments: Arguments, weights: Iterable[TensorMapping]) -> list[str
             known[f"{parent}.{name}"].update(projections)
         if weight.parameter.module in _MINDSPEEDS_LATENT:
             known[_MINDSPEEDS_LATENT[weight.parameter.module]].update(projections)
-    words = [word for words in args.lora_target_modules or ["all-linear"] for word in words.split(",") if word]
+    for table, ours in TABLE_MODULES.items():
+        for word in (table, ours, table_module(weights, table)):
+            known[word.rpartition(".")[2]].add(table)
+    words = _words(args.lora_target_modules or ["all-linear"])
     if unknown := [word for word in words or [""] if word not in known]:
         raise UserError(f"--lora-target-modules: this model has no {unknown[0]!r}. Choose from {', '.join(known)}.")
     return sorted({name for word in words for name in known[word]})

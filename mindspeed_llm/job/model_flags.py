@@ -12,6 +12,7 @@ from mindspeed_llm.checkpoint.legacy.folder import DESCRIPTION, RankFolder
 from mindspeed_llm.checkpoint.record import Checkpoint, RunRecord
 from mindspeed_llm.config import LATER_TRAITS
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.hf.config import stated_vocabulary
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.job import allow_list, idle
 from mindspeed_llm.job.arguments import Arguments, Source, plain
@@ -96,7 +97,8 @@ def adopt_model(
         lacking = {
             name: arguments.default_of(name) for name in architecture_of(arguments) if arguments.is_implied(name)
         }
-        arguments.adopt(lacking | hf_model.architecture, Source.CONFIG_JSON, f"the config.json of {hf_model.name}")
+        described = _with_added_tokens(hf_model, record)
+        arguments.adopt(lacking | described, Source.CONFIG_JSON, f"the config.json of {hf_model.name}")
         arguments.default(hf_model.defaults, Source.CONFIG_JSON)
     if checkpoint is not None and record is not None:
         stored = dict(record.architecture)
@@ -178,8 +180,17 @@ def _refuse_additions(arguments: Arguments, hf_model: HfModel, stored: Mapping[s
             )
 
 
+def _with_added_tokens(hf_model: HfModel, record: RunRecord | None) -> Mapping[str, object]:
+    """Its architecture, with the vocabulary that the checkpoint has grown from its own."""
+    if record is None or "config.json" not in record.hf_files:
+        return hf_model.architecture
+    size, original = record.architecture["vocab_size"], stated_vocabulary(json.loads(record.hf_files["config.json"]))
+    has_grown = original == hf_model.architecture["vocab_size"] < size
+    return hf_model.architecture | ({"vocab_size": size} if has_grown else {})
+
+
 def _check_same_model(hf_model: HfModel, checkpoint: Checkpoint, stored: Mapping[str, Any]) -> None:
-    for name, value in hf_model.architecture.items():
+    for name, value in _with_added_tokens(hf_model, checkpoint.record).items():
         if name not in _RETUNABLE and stored.get(name, value) != value:
             raise UserError(
                 f"the checkpoint in {checkpoint.folder} is of another model than --hf-model {hf_model.name}: {name} is "
@@ -189,7 +200,7 @@ def _check_same_model(hf_model: HfModel, checkpoint: Checkpoint, stored: Mapping
 
 def _choose_tokenizer(arguments: Arguments, hf_model: HfModel | None, checkpoint: Checkpoint | None) -> None:
     args = arguments.args
-    if arguments.given("tokenizer_model"):
+    if arguments.given("tokenizer_model") or (args.lora_load and args.tokenizer_model):
         arguments.default({"tokenizer_type": "HuggingFaceTokenizer"})
     elif args.tokenizer_type not in (None, "HuggingFaceTokenizer"):
         pass

@@ -34,6 +34,12 @@ class RunOptions(Options):
     title = "run"
 
     hf_model: str | None = option(None, "take the architecture, tokenizer and weights from this model", "NAME_OR_DIR")
+    add_tokens: list[str] | None = option(
+        None,
+        "add these to the tokenizer and the model, and train their rows; they may exist already",
+        "TOKEN",
+        extends=True,
+    )
     epochs: float | None = option(None, "passes over the data (finetune's default: 1)", "X", up_to(_MOST_EPOCHS))
     json_keys: list[str] = option(["text"], "where records keep text (default: text)", "KEY")
     eval_at_start: bool = option(False, "validate before the first step too")
@@ -130,6 +136,11 @@ class AdapterOptions(Options):
     lora_alpha: float | None = option(None, "(default: twice the rank)", "X", above_zero)
     lora_dropout: float | None = option(None, "(default: 0)", "P", below(1))
     lora_target_modules: list[str] | None = option(None, "such as linear_qkv or v_proj (default: all-linear)", "NAME")
+    lora_modules_to_save: list[str] | None = option(None, "train these in full, such as embed_tokens or norm", "NAME")
+    lora_rank_pattern: list[str] | None = option(None, "other ranks for some modules, as in v_proj=64", "NAME=N")
+    lora_alpha_pattern: list[str] | None = option(None, "and other alphas", "NAME=X")
+    use_dora: bool = option(False, "DoRA: train the length of each row of an adapted weight too")
+    use_rslora: bool = option(False, "rsLoRA: scale the update by alpha over the square root of the rank")
     lora_load: str | None = option(None, "start from this PEFT adapter, or this checkpoint's adapters", "NAME_OR_DIR")
     qlora_double_quant: bool = option(False, "quantise the scales too: 4.1 bits a weight, not 4.5")
     qlora_save_dequantize: bool = option(False, "put the dequantised base in checkpoints too")

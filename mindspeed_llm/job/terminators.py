@@ -1,17 +1,18 @@
-"""Finding that a base never learnt the token that ends an answer. Adapters leave the head frozen, so they cannot."""
+"""Finding that a base never learnt the token that ends an answer. Adapters on the layers alone cannot teach it."""
 
-import itertools
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from mindspeed_llm import sharing
+from mindspeed_llm.checkpoint.new_rows import read_rows
 from mindspeed_llm.checkpoint.sources import Source
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.job.arguments import Arguments
-from mindspeed_llm.layers.placement import Region
 from mindspeed_llm.models.parameters import EMBEDDING, HEAD
+from mindspeed_llm.peft.settings import LM_HEAD, AdapterSettings
 
 _ORDINARY_ROWS, _SPECIAL_ROWS, _LAST_ROWS = 128, 64, 4
 # Distances, as shares of an ordinary row's from the mean. SmolLM2's <|im_end|> lies 0.02 from an unused token in the
@@ -20,9 +21,16 @@ _TWIN = 0.04
 _MEAN = 0.15  # The mean of 128 rows is itself off by 0.09.
 
 
-def warn_if_untrained(arguments: Arguments, base: Source, encoder: Encoder, terminators: Collection[int]) -> None:
+def warn_if_untrained(
+    arguments: Arguments,
+    base: Source,
+    encoder: Encoder,
+    terminators: Collection[int],
+    adapter: AdapterSettings | None = None,
+) -> None:
     args, tokenizer = arguments.args, encoder.hugging_face
-    if not terminators or tokenizer is None:
+    terminators = set(terminators).difference(adapter.rows_of(LM_HEAD) if adapter else ())
+    if not terminators or tokenizer is None or (adapter and (LM_HEAD in adapter.targets or adapter.is_whole(LM_HEAD))):
         return
 
     def examine() -> list[tuple[int, str]]:
@@ -37,13 +45,16 @@ def warn_if_untrained(arguments: Arguments, base: Source, encoder: Encoder, term
         rivals = sorted(rivals, key=lambda row: min((abs(row - token) for token in own), default=0))[:_SPECIAL_ROWS]
         if not (own and ordinary):
             return []
-        rows = _read(base, HEAD if args.untie_embeddings_and_output_weights else EMBEDDING, [*own, *rivals, *ordinary])
+        rows = read_rows(
+            base, HEAD if args.untie_embeddings_and_output_weights else EMBEDDING, [*own, *rivals, *ordinary]
+        )
         parts = rows.split([len(own), len(rivals), len(ordinary)])
         signs = (sign_of_no_training(row, parts[1], parts[2], args.init_method_std) for row in parts[0])
         return [(token, sign) for token, sign in zip(own, signs, strict=True) if sign]
 
     for token, sign in sharing.once("the terminators' rows", examine):
-        cures = "Start from the model's instruct release, or train in full, without --lora-r and --qlora"
+        text = shlex.quote(str(tokenizer.convert_ids_to_tokens(token)))
+        cures = f"Train that row with --add-tokens {text}, or start from the model's instruct release"
         if token != tokenizer.eos_token_id:
             cures += f", or give a --chat-template that ends answers with {tokenizer.eos_token!r}"
         arguments.tell(
@@ -69,15 +80,3 @@ def sign_of_no_training(row: Tensor, special: Tensor, ordinary: Tensor, initial_
     if spread > 2 * fresh and abs(row.norm() - fresh) < fresh * error / 2**0.5 and has_no_direction:
         return "is still a random initial value"
     return None
-
-
-def _read(base: Source, name: str, rows: list[int]) -> Tensor:
-    in_order = sorted(set(rows))
-    values = torch.cat([piece.float() for piece in base.pieces(name, Region(list(_runs(in_order))))])
-    return values[[in_order.index(row) for row in rows]]
-
-
-def _runs(rows: list[int]) -> Iterable[range]:
-    for _, group in itertools.groupby(enumerate(rows), lambda each: each[1] - each[0]):
-        run = [row for _, row in group]
-        yield range(run[0], run[-1] + 1)

@@ -1,24 +1,30 @@
 """Where each of a run's weights comes from: the base, the adapters and DPO's reference."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from mindspeed_llm import objectives
+from mindspeed_llm import objectives, sharing
+from mindspeed_llm.checkpoint import new_rows
 from mindspeed_llm.checkpoint.legacy.folder import RankFolder, has_rank_files
 from mindspeed_llm.checkpoint.legacy.weights import RankAdapter, RankWeights
+from mindspeed_llm.checkpoint.new_rows import NewRows
 from mindspeed_llm.checkpoint.record import RUN_CONFIG, Checkpoint
-from mindspeed_llm.checkpoint.sources import FactorReader, Source, Weights, fresh_factor, open_base, open_stored
+from mindspeed_llm.checkpoint.sources import Source, Weights, fresh_factor, open_base, open_stored
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.hf.adapters import PeftAdapter
+from mindspeed_llm.hf.adapter_reading import PeftAdapter
 from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.model_flags import weights_of
 from mindspeed_llm.job.resume import Start
-from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.layers.placement import Region
+from mindspeed_llm.models.adapted import FactorReader
+from mindspeed_llm.models.architecture import HEAD
+from mindspeed_llm.peft.settings import EMBED_TOKENS, LM_HEAD, AdapterSettings
 
 _NO_BASE = "adapters and DPO start from trained weights. Give --hf-model or --load."
 
@@ -48,6 +54,8 @@ def route_lora_load(arguments: Arguments) -> LoadedAdapter | None:
     args.chat_template = args.chat_template or adapter.chat_template
     if not (args.hf_model or args.load):
         args.hf_model = adapter.base
+    if adapter.tokenizer and not (args.tokenizer_model or args.tokenizer_type not in (None, "HuggingFaceTokenizer")):
+        args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", adapter.tokenizer
     return adapter
 
 
@@ -95,39 +103,75 @@ def plan_weights(
     loaded: LoadedAdapter | None,
     *,
     trains: bool,
+    rows: NewRows | None = None,
 ) -> Weights:
-    args = arguments.args
-    if start.rank_files:
+    """`rows` are those of the tokens that this job adds."""
+    args, rows = arguments.args, rows or {}
+    if start.rank_files or (rows and start.checkpoint and not (start.continues or adapter)):
         args.load, args.ckpt_step, args.finetune, args.exit_on_missing_checkpoint = None, None, False, False
-    is_megatrons = start.checkpoint and not start.rank_files
+    is_megatrons = start.checkpoint and args.load is not None
     if adapter is None and not objectives.of(args).has_reference:
         has_source = (hf_model or start.checkpoint) and not is_megatrons
-        return Weights(initial=_base(arguments, start, hf_model, trains=trains) if has_source else None)
+        return Weights(initial=_base(arguments, start, hf_model, trains=trains) if has_source else None, new_rows=rows)
     base = _base(arguments, start, hf_model, trains=trains)
+    if reference := _recorded_base(arguments, start, trains=trains):
+        rows = new_rows.in_reference(reference)
     if adapter is None:
-        return Weights(initial=None if is_megatrons else base, reference=base)
+        return Weights(initial=None if is_megatrons else base, reference=base, new_rows=rows)
     factors: FactorReader = functools.partial(fresh_factor, args.seed)
     if not (start.record and start.record.adapter):
         args.load = None  # Megatron would look for adapters in it.
-        if isinstance(loaded, RankAdapter):
-            factors = functools.partial(_or_fresh, loaded.reader(weights_of(arguments, hf_model, None)), factors)
-        elif loaded is not None:
-            factors = loaded.reader(weights_of(arguments, hf_model, start.record))
-    return Weights(initial=base, adapter=adapter, factors=factors)
+        if loaded is not None:
+            weights = weights_of(arguments, hf_model, None if isinstance(loaded, RankAdapter) else start.record)
+            factors = functools.partial(_or_fresh, loaded.reader(weights), factors)
+        if isinstance(loaded, PeftAdapter):
+            _check_frozen_copies(args.lora_load, loaded.frozen_copies(weights), base, adapter)
+    return Weights(initial=base, adapter=adapter, factors=factors, new_rows=rows)
 
 
-def _or_fresh(read: Callable[[str], Tensor | None], fresh: FactorReader, name: str, shape: tuple[int, ...]) -> Tensor:
+def _or_fresh(
+    read: Callable[[str], Tensor | None], fresh: FactorReader, name: str, shape: tuple[int, ...]
+) -> Tensor | None:
     return fresh(name, shape) if (factor := read(name)) is None else factor
+
+
+def _check_frozen_copies(flag_value: str, copies: Mapping[str, Tensor], base: Source, adapter: AdapterSettings) -> None:
+    """PEFT would load them over the base's tables. We keep the base's, so they must be the same."""
+
+    def differs(name: str) -> bool:
+        copy, position = copies[name], 0
+        is_frozen = torch.ones(len(copy), dtype=torch.bool)
+        is_frozen[[row for row in adapter.rows_of(LM_HEAD if name == HEAD else EMBED_TOKENS) if row < len(copy)]] = (
+            False
+        )
+        for piece in base.pieces(name, Region([range(len(copy))])):
+            own = slice(position, position := position + len(piece))
+            # Either may have been through 16 bits.
+            if not torch.isclose(piece.float(), copy[own].float(), rtol=2**-7, atol=1e-7)[is_frozen[own]].all():
+                return True
+        return False
+
+    if copies and sharing.once("the adapter's frozen tables", lambda: any(map(differs, copies))):
+        raise UserError(
+            f"--lora-load {flag_value}: it holds an embedding or a head that is neither trained by it nor that of "
+            f"{base.label}. Merge it with PEFT."
+        )
+
+
+def _recorded_base(arguments: Arguments, start: Start, *, trains: bool) -> dict[str, str] | None:
+    """Unless the checkpoint's own weights are the base."""
+    args, record = arguments.args, start.record
+    adds_adapters = args.lora_r or args.qlora or args.lora_load
+    scores_pairs = not trains and objectives.of(args).has_reference and not adds_adapters
+    return record.base if record and (record.adapter or start.continues or scores_pairs) else None
 
 
 def _base(arguments: Arguments, start: Start, hf_model: HfModel | None, *, trains: bool) -> Source:
     """What adapters are added to, and what DPO compares with."""
-    args, record = arguments.args, start.record
-    adds_adapters = args.lora_r or args.qlora or args.lora_load
-    scores_pairs = not trains and objectives.of(args).has_reference and not adds_adapters
-    if record and record.base and (record.adapter or start.continues or scores_pairs):
-        named = args.hf_model if record.base["kind"] == HfWeights.kind else None
-        return open_base(record.base, args.base or named, vars(args))
+    args = arguments.args
+    if reference := _recorded_base(arguments, start, trains=trains):
+        named = args.hf_model if reference["kind"] == HfWeights.kind else None
+        return open_base(reference, args.base or named, vars(args))
     if start.rank_files is not None:
         return RankWeights(start.rank_files, vars(args))
     if start.checkpoint is not None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_llm import device
+from mindspeed_llm.layers.head_update import NO_UPDATE, OwnRows, Update
 from mindspeed_llm.layers.main_grad import main_grad_of, placeholder_grad
 from mindspeed_llm.layers.parallel_linear import even_slices
 
@@ -42,19 +43,22 @@ class _Gradients:
     hidden: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+    update: Update
 
 
-def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
+def token_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, update: Update = NO_UPDATE
+) -> Tensor:
     """The loss of each row of `hidden`. Backward computes the logits again: four products in all."""
-    return _TokenLosses.apply(hidden, weight, bias, labels, head)
+    return _TokenLosses.apply(hidden, weight, bias, labels, head, *update)
 
 
 @torch.no_grad()
 def token_scores(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, update: Update = NO_UPDATE
 ) -> tuple[Tensor, Tensor]:
     """The losses, and whether no other logit is above the label's."""
-    computation = _Pass(hidden, weight, bias, labels, head)
+    computation = _Pass(hidden, weight, bias, labels, head, update)
     computation.is_best = labels.new_empty(len(labels), dtype=torch.bool)
     return computation.run(None), computation.is_best
 
@@ -67,37 +71,49 @@ def weighted_loss(
     token_weights: Tensor,
     head: Head,
     backward_scale: Tensor | None,
+    update: Update = NO_UPDATE,
 ) -> Tensor:
     """The weighted sum of the losses, with the gradients formed on the way: three products in all.
 
     `backward_scale` is a promise that backward will run once, with that gradient for the result. The weight's
     gradient then goes straight into its `main_grad`.
     """
-    differentiable = any(tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias))
+    differentiable = any(tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias, *update[:3]))
     # Until the loss scale is known, fp16 gradients would underflow.
     needs_scale = hidden.dtype == torch.float16 and backward_scale is None
     if needs_scale or token_weights.requires_grad or not (differentiable and torch.is_grad_enabled()):
-        return (token_losses(hidden, weight, bias, labels, head) * token_weights).sum()
-    return _WeightedLoss.apply(hidden, weight, bias, labels, token_weights, head, backward_scale)
+        return (token_losses(hidden, weight, bias, labels, head, update) * token_weights).sum()
+    return _WeightedLoss.apply(hidden, weight, bias, labels, token_weights, head, backward_scale, *update)
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, labels)
-        ctx.head, ctx.parameter = head, weight
-        return _Pass(hidden, weight, bias, labels, head).run(None)
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        head: Head,
+        low: Tensor | None,
+        up: Tensor | None,
+        values: Tensor | None,
+        rows: OwnRows | None,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, labels, low, up, values)
+        ctx.head, ctx.parameter, ctx.rows = head, weight, rows
+        return _Pass(hidden, weight, bias, labels, head, Update(low, up, values, rows)).run(None)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels = ctx.saved_tensors
+        hidden, weight, bias, labels, low, up, values = ctx.saved_tensors
         buffer = main_grad_of(ctx.parameter)
-        computation = _Pass(hidden, weight, bias, labels, ctx.head)
+        computation = _Pass(hidden, weight, bias, labels, ctx.head, Update(low, up, values, ctx.rows))
         grads = computation.new_gradients(grad, ctx.needs_input_grad, buffer)
         computation.run(grads)
         grad_weight = grads.weight if buffer is None else placeholder_grad(ctx.parameter)
-        return grads.hidden, grad_weight, grads.bias, None, None
+        return grads.hidden, grad_weight, grads.bias, None, None, *grads.update
 
 
 class _WeightedLoss(torch.autograd.Function):
@@ -111,10 +127,14 @@ class _WeightedLoss(torch.autograd.Function):
         token_weights: Tensor,
         head: Head,
         backward_scale: Tensor | None,
+        low: Tensor | None,
+        up: Tensor | None,
+        values: Tensor | None,
+        rows: OwnRows | None,
     ) -> Tensor:
         buffer = None if backward_scale is None else main_grad_of(weight)
         scaled_weights = token_weights if backward_scale is None else token_weights * backward_scale
-        computation = _Pass(hidden, weight, bias, labels, head)
+        computation = _Pass(hidden, weight, bias, labels, head, Update(low, up, values, rows))
         ctx.grads = computation.new_gradients(scaled_weights, ctx.needs_input_grad, buffer)
         ctx.backward_scale, ctx.parameter, ctx.in_main_grad = backward_scale, weight, buffer is not None
         return (computation.run(ctx.grads) * token_weights).sum()
@@ -126,20 +146,22 @@ class _WeightedLoss(torch.autograd.Function):
         if grads is None:
             raise RuntimeError("backward can run only once through the weighted loss; use the per-token losses")
         if ctx.backward_scale is None:
-            for tensor in (grads.hidden, grads.weight, grads.bias):
+            for tensor in (grads.hidden, grads.weight, grads.bias, *grads.update):
                 if tensor is not None:
                     tensor.mul_(grad)
         else:
             device.current().check((grad == ctx.backward_scale).all(), "the loss's gradient is not its backward_scale")
         grad_weight = placeholder_grad(ctx.parameter) if ctx.in_main_grad else grads.weight
-        return grads.hidden, grad_weight, grads.bias, None, None, None, None
+        return grads.hidden, grad_weight, grads.bias, None, None, None, None, *grads.update
 
 
 class _Pass:
     """One walk over all tokens and this rank's vocabulary."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> None:
-        self.hidden, self.weight, self.bias, self.head = hidden, weight, bias, head
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, update: Update
+    ) -> None:
+        self.hidden, self.weight, self.bias, self.head, self.update = hidden, weight, bias, head, update
         self.is_best: Tensor | None = None
         self.columns = labels - head.first_id
         self.kernels = device.current()
@@ -161,15 +183,19 @@ class _Pass:
 
         dtype = self.weight.dtype if len(self.chunks) <= _MAX_ROUNDINGS else torch.float32
         weight = zeros(self.weight, wanted[1], dtype) if main_grad is None else main_grad
-        return _Gradients(token_weights.float(), zeros(self.hidden, wanted[0]), weight, zeros(self.bias, wanted[2]))
+        update = Update(*map(zeros, self.update[:3], wanted[-4:]))  # Those are the functions' last arguments.
+        return _Gradients(
+            token_weights.float(), zeros(self.hidden, wanted[0]), weight, zeros(self.bias, wanted[2]), update
+        )
 
     def run(self, grads: _Gradients | None) -> Tensor:
         losses = self.hidden.new_empty(len(self.hidden), dtype=torch.float32)
         # It serves every chunk. In one block, a CPU would map it afresh at each step, and fault on every page.
         sizes = (self.longest * (part.stop - part.start) for part in self.parts)
         store = [self.hidden.new_empty(size) for size in sizes] if grads else None
-        for chunk in self.chunks:
-            losses[chunk] = self._run_chunk(chunk, grads, store)
+        with self.update.written_into(self.weight):
+            for chunk in self.chunks:
+                losses[chunk] = self._run_chunk(chunk, grads, store)
         return losses
 
     def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: list[Tensor] | None) -> Tensor:
@@ -185,6 +211,8 @@ class _Pass:
             products = self.kernels.matmul(
                 x, self.weight[part].t(), out=piece if self.kernels.fuses_loss_steps else None
             )
+            if self.update.low is not None and self.update.up is not None:
+                self.kernels.add_matmul(products, self.update.low[chunk], self.update.up[part].t())
             peaks[number], sums[number], picked = exponentiate(products, bias, index, piece, self.head.multiplier, cap)
             target = torch.where(inside, picked, target)
         # A rank that holds padding only has no parts, and gets -inf.
@@ -232,6 +260,16 @@ class _Pass:
                 self.kernels.add_matmul(grads.weight[part], piece.t(), x)
             if grads.bias is not None:
                 grads.bias[part] += piece.sum(0, dtype=torch.float32)
+            self._add_to_update(piece, x, chunk, part, grads.update)
+
+    def _add_to_update(self, piece: Tensor, x: Tensor, chunk: slice, part: slice, grads: Update) -> None:
+        low, up, _, rows = self.update
+        if grads.low is not None and up is not None:
+            self.kernels.add_matmul(grads.low[chunk], piece, up[part])
+        if grads.up is not None and low is not None:
+            self.kernels.add_matmul(grads.up[part], piece.t(), low[chunk])
+        if grads.values is not None and rows is not None and (own := rows.within(part)).stop > own.start:
+            self.kernels.add_matmul(grads.values[own], piece.index_select(1, rows.index[own] - part.start).t(), x)
 
 
 def _piece_of(room: Tensor, part: slice, tokens: int) -> Tensor:

@@ -12,6 +12,7 @@ from mindspeed_llm import device
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.layers import fused_loss
+from mindspeed_llm.layers.head_update import NO_UPDATE, HeadFactors, Update
 from mindspeed_llm.layers.parallel_linear import parallel_linear
 
 IGNORED_LABEL = -100
@@ -91,14 +92,28 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
 
     def token_scores(self, states: Tensor, labels: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For [token, width] states that all ranks hold: the losses, and whether each label is the likeliest."""
-        return fused_loss.token_scores(states, self._checked(weight), self.bias, labels, self.head)
+        return fused_loss.token_scores(
+            states, self._checked(weight), self.bias, labels, self.head, self.update_for(states)
+        )
 
     def whole_logits(self, states: Tensor, weight: Tensor | None = None) -> Tensor:
         """For [token, width] states that all ranks hold: fp32 logits of the whole vocabulary, without its padding."""
-        logits = device.current().few_rows_linear(states, self._checked(weight))
+        weight, update = self._checked(weight), self.update_for(states)
+        with update.written_into(weight):
+            logits = device.current().few_rows_linear(states, weight)
+        if update.low is not None and update.up is not None:
+            logits.addmm_(update.low, update.up.t())
         logits = logits if self.bias is None else logits + self.bias
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits, group=self.tp_group)
         return self._reshaped(whole[:, : self.vocab_size].float())
+
+    def _factors(self) -> HeadFactors | None:
+        adapter = getattr(self, "adapter", None)
+        return None if adapter is None else adapter.head_factors()
+
+    def update_for(self, states: Tensor) -> Update:
+        factors = self._factors()
+        return NO_UPDATE if factors is None else factors.for_states(states)
 
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, *args: Any, _loss: Any = None, **kwargs: Any
@@ -109,7 +124,8 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
         return self._loss(input_, self._checked(weight), *_loss)
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        head = self.head
+        head, factors = self.head, self._factors()
+        weight = weight if factors is None else factors.merged_with(weight)
         logits = self._reshaped(parallel_linear(input, weight, slices=head.slices or 1, **options))
         if head.real_rows < logits.size(-1):
             padding = torch.arange(logits.size(-1), device=logits.device) >= head.real_rows
@@ -159,8 +175,11 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
         )
         if len(chosen) < len(rows):
             rows = rows.index_select(0, chosen)
+        update = self.update_for(rows)
         if summed and token_weights is not None:
             weights = token_weights.flatten()[chosen].float()
-            return fused_loss.weighted_loss(rows, weight, self.bias, targets, weights, self.head, backward_scale)
-        losses = fused_loss.token_losses(rows, weight, self.bias, targets, self.head)
+            return fused_loss.weighted_loss(
+                rows, weight, self.bias, targets, weights, self.head, backward_scale, update
+            )
+        losses = fused_loss.token_losses(rows, weight, self.bias, targets, self.head, update)
         return losses.new_zeros(labels.numel()).index_copy(0, chosen, losses).view(labels.shape)

@@ -78,13 +78,13 @@ def _checked_weight(embedding: Any, weight: Tensor | None) -> Tensor:
 
 
 def _look_up_over_ranks(embedding: Any, ids: Tensor, weight: Tensor) -> Tensor:
-    group, padding_row = embedding.tp_group, getattr(embedding, "padding_row", None)
+    group = embedding.tp_group
     if embedding.reduce_scatter_embeddings:
         ids = ids.transpose(0, 1).contiguous()
     if group.size() == 1:
-        return lookup(ids, weight, padding_row)
+        return _own_rows(embedding, ids, weight)
     elsewhere = (ids < embedding.vocab_start_index) | (ids >= embedding.vocab_end_index)
-    rows = lookup((ids - embedding.vocab_start_index).masked_fill_(elsewhere, 0), weight, padding_row)
+    rows = _own_rows(embedding, (ids - embedding.vocab_start_index).masked_fill_(elsewhere, 0), weight)
     reduce = (
         megatron_layers.reduce_scatter_to_sequence_parallel_region
         if embedding.reduce_scatter_embeddings
@@ -92,6 +92,21 @@ def _look_up_over_ranks(embedding: Any, ids: Tensor, weight: Tensor) -> Tensor:
     )
     ordered = megatron_layers.use_ordered_tp_reduce(group, rows.dtype)
     return reduce(rows.masked_fill(elsewhere.unsqueeze(-1), 0), group=group, ordered=ordered)
+
+
+def _own_rows(embedding: torch.nn.Module, ids: Tensor, weight: Tensor) -> Tensor:
+    padding_row, adapter = getattr(embedding, "padding_row", None), getattr(embedding, "adapter", None)
+    rows = lookup(ids, weight, padding_row)
+    return rows if adapter is None else adapter.embedded(rows, ids, padding_row)
+
+
+def _with_trained_rows(original: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    @functools.wraps(original)
+    def shared_weight(model_module: torch.nn.Module, config: object) -> Tensor | None:
+        rows = getattr(model_module, "tied_rows", None)
+        return original(model_module, config) if rows is None else rows
+
+    return shared_weight
 
 
 def _with_norm_in_checkpoints(original: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
@@ -140,5 +155,14 @@ PATCHES = (
         signature="self, prefix, sharded_offsets, metadata",
         why="Megatron saves only the weight, so distributed checkpoints would lose the layernorm.",
         until="GPTModel takes its embedding from a spec.",
+    ),
+    Patch(
+        name="embedding-tied-rows",
+        target="megatron.core.distributed.finalize_model_grads:_get_shared_word_embedding_weight",
+        action="wrap",
+        using=_with_trained_rows,
+        signature="model_module, config",
+        why="Beside a frozen tied embedding, the first and last pipeline stages must sum the trained rows' gradients.",
+        until="A model can name the parameters that its pipeline stages share.",
     ),
 )

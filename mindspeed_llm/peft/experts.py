@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindspeed_llm.device.routing import Groups
 from mindspeed_llm.layers.experts import GroupedExperts, GroupedLinear, expert_parameter, grouped_linear
-from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.peft.settings import AdapterSettings, place_of
 
 
 class ExpertAdapter(torch.nn.Module):
@@ -16,18 +16,27 @@ class ExpertAdapter(torch.nn.Module):
     Args:
         projections: All of the linear's, adapted or not. They have equal shares of its outputs.
         shares_a: The first one's A serves all.
+        name: The linear's, in the whole model.
     """
 
     def __init__(
-        self, settings: AdapterSettings, projections: Sequence[str], linear: GroupedLinear, *, shares_a: bool
+        self,
+        settings: AdapterSettings,
+        projections: Sequence[str],
+        linear: GroupedLinear,
+        *,
+        shares_a: bool,
+        name: str = "",
     ) -> None:
         super().__init__()
         self.enabled = True
         self._settings, self._projections, config = settings, projections, linear.config
         self._shares_a = shares_a
         experts, outputs, inputs = linear.weight.shape
-        shapes = {"A": (settings.rank, inputs), "B": (outputs // len(projections), settings.rank)}
+        self._sizes = {projection: settings.size_at(place_of(name, projection)) for projection in projections}
         for projection in filter(settings.targets.__contains__, projections):
+            rank = self._sizes[projection].rank
+            shapes = {"A": (rank, inputs), "B": (outputs // len(projections), rank)}
             for letter, split in (("A", 1), ("B", 0)):
                 if letter == "A" and shares_a and projection != projections[0]:
                     continue
@@ -47,7 +56,7 @@ class ExpertAdapter(torch.nn.Module):
             if projection in self._settings.targets:
                 if low is None or not self._shares_a:
                     dropped, down = torch.nn.functional.dropout(rows, dropout), getattr(self, f"{projection}_A")
-                    low = grouped_linear(dropped, down, groups) * self._settings.scale
+                    low = grouped_linear(dropped, down, groups) * self._sizes[projection].scale
                 parts[index] = parts[index] + grouped_linear(low, getattr(self, f"{projection}_B"), groups)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 

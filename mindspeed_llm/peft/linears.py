@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import layers as megatron_layers
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mindspeed_llm.device.autograd import Context, first_order
 from mindspeed_llm.layers import rebuilding
 from mindspeed_llm.layers.overlap import Overlap
 from mindspeed_llm.layers.parallel_linear import Exchange, FastColumnParallelLinear, OverlappingRowParallelLinear
+from mindspeed_llm.peft import dora
 from mindspeed_llm.peft.matmul import AdaptedMatmul
 
 
@@ -20,6 +22,7 @@ class _Adapted:
     config: Any
     quantized: Any = None
     may_overlap: bool
+    tp_group: ProcessGroup
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,8 +43,35 @@ class _Adapted:
     ) -> Tensor:
         overlap = Overlap.of(self) if self.may_overlap else None
         exchange = Exchange(tp_group, sequence_parallel, allreduce_dgrad, overlap)
-        matmul = self._matmul(input, weight, bias, exchange)
-        return _AdaptedLinear.apply(input, matmul, *matmul.tracked())
+        return self._through(input, self._matmul(input, weight, bias, exchange))
+
+    @property
+    def column_group(self) -> ProcessGroup | None:
+        """The ranks that hold the weight's other columns."""
+        return None
+
+    def dense(self) -> Tensor:
+        return self.weight.detach() if self.quantized is None else self.quantized.dense()
+
+    def _through(self, x: Tensor, matmul: AdaptedMatmul) -> Tensor:
+        if (factors := matmul.factors) is None or (magnitudes := factors.magnitudes) is None:
+            return _AdaptedLinear.apply(x, matmul, *matmul.tracked())
+        dense, bias, exchange, _ = matmul
+        held = [dense()]  # Dequantised once for the norms and the matmul.
+        inverses = dora.inverse_norms(factors, magnitudes, held[0], self.column_group)
+        unscaled = AdaptedMatmul(lambda: held.pop() if held else dense(), None, exchange, factors)
+        output = _AdaptedLinear.apply(x, unscaled, *matmul.tracked())
+        copies = self.tp_group.size() if exchange.sums_output and not self.config.sequence_parallel else 1
+        if factors.kept is None:
+            output = dora.rescaled(output, magnitudes, inverses, copies=copies)
+        else:
+
+            def frozen(own: Tensor, weight: dora.Dense) -> Tensor:
+                return _AdaptedLinear.apply(own, AdaptedMatmul(weight, None, exchange, None))
+
+            rest = dora.dropped_part(x, factors.kept, magnitudes, dense, frozen)
+            output = dora.rescaled(output - rest, magnitudes, inverses, copies=copies) + rest
+        return output if bias is None else output + bias
 
     def _matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, exchange: Exchange) -> AdaptedMatmul:
         adapter = getattr(self, "adapter", None)
@@ -63,8 +93,11 @@ class AdaptedRowParallelLinear(_Adapted, OverlappingRowParallelLinear):
         return self._matmul(x, self.weight, None, self.exchange())
 
     def _summed(self, x: Tensor) -> Tensor:
-        matmul = self.matmul(x)
-        return _AdaptedLinear.apply(x, matmul, *matmul.tracked())
+        return self._through(x, self.matmul(x))
+
+    @property
+    def column_group(self) -> ProcessGroup:
+        return self.tp_group
 
     def reduced(self, part: Tensor) -> Tensor:
         if (group := self.tp_group).size() == 1 or self.exchange().sums_output:

@@ -15,8 +15,8 @@ class AdaptedSwiGLUMLP(SwiGLUMLP):
         self, hidden_states: Tensor, per_token_scale: Tensor | None = None, **kwargs: object
     ) -> tuple[Tensor, Tensor | None]:
         first, second = self.linear_fc1, self.linear_fc2
-        has_dropout = self.training and self.config.adapter.dropout
-        if per_token_scale is not None or has_dropout or first.explicit_expert_comm or first.bias is not None:
+        is_plain = not (self.config.adapter.dora or (self.training and self.config.adapter.dropout))
+        if per_token_scale is not None or not is_plain or first.explicit_expert_comm or first.bias is not None:
             return super().forward(hidden_states, per_token_scale, **kwargs)
         matmuls = first.matmul(hidden_states), second.matmul(hidden_states)
         tracked = *matmuls[0].tracked(), *matmuls[1].tracked()

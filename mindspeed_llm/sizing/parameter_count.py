@@ -3,11 +3,12 @@
 import collections
 import functools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from mindspeed_llm.models.architecture import EMBEDDING, HEAD, Architecture
 from mindspeed_llm.models.blocks.parameter import Parameter
-from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.peft.settings import EMBED_TOKENS, LM_HEAD, AdapterSettings, place_of
 from mindspeed_llm.sizing.layout import Layout
 
 
@@ -25,9 +26,13 @@ class Holding(NamedTuple):
 class ParameterCount:
     def __init__(self, architecture: Architecture, adapter: AdapterSettings | None) -> None:
         self._architecture, self._adapter, self._known_kinds = architecture, adapter, functools.cache(self._kinds_on)
+        self._whole = frozenset(adapter.whole if adapter else ())
         # Layers have few kinds, and experts one, which keeps a search over layouts quick.
         kinds = {layer: _kinds_of(layer.parameters()) for layer in architecture.distinct_layers}
         self._by_layer = [kinds[layer] for layer in architecture.layers]
+        if adapter and (adapter.ranks or adapter.whole):  # These go by the layer.
+            numbered = enumerate(self._by_layer)
+            self._by_layer = [{replace(each, layer=n): count for each, count in own.items()} for n, own in numbered]
         self._all = self._kinds_on((range(len(architecture.layers)),), True, True)
 
     @property
@@ -39,7 +44,12 @@ class ParameterCount:
     def trained(self) -> int:
         if self._adapter is None:
             return sum(each.size * count for each, count in self._all.items() if not each.is_frozen)
-        return sum(self._factors(each, 1) * count for each, count in self._all.items())
+        tied = self._of_table(LM_HEAD, self._architecture.vocab_size) * self._has_own_tied_head
+        return tied + sum(self._trained(each, each.size, 1) * count for each, count in self._all.items())
+
+    @property
+    def _has_own_tied_head(self) -> bool:
+        return bool(self._architecture.has_tied_head and self._adapter and self._adapter.parts_tables)
 
     def _kinds_on(self, chunks: tuple[range, ...], is_first: bool, is_last: bool) -> collections.Counter[Parameter]:
         kinds: collections.Counter[Parameter] = collections.Counter()
@@ -67,17 +77,39 @@ class ParameterCount:
             stacked = parameter.experts // layout.expert if is_experts else 1
             is_trained = self._adapter is None and not parameter.is_frozen
             yield Holding(size * count, size * stacked, is_trained, is_quantized, is_experts, parameter)
-            if factors := self._factors(parameter, ranks):
+            if factors := self._trained(parameter, size, ranks):
                 yield Holding(factors * count, 0, True, False, is_experts)
+        if layout.stages == 1 and self._has_own_tied_head:
+            yield Holding(self._of_table(LM_HEAD, vocabulary_rows // layout.tensor), 0, True, False, False)
+
+    def _trained(self, parameter: Parameter, size: int, ranks: int) -> int:
+        """Beside adapters, of a rank's part of that size. A whole module's base values are kept too."""
+        if self._adapter is None:
+            return 0
+        if parameter.name in (EMBEDDING, HEAD):
+            table = LM_HEAD if parameter.name == HEAD else EMBED_TOKENS
+            return self._of_table(table, size // self._architecture.hidden_size)
+        return size if parameter.name in self._whole else self._factors(parameter, ranks)
+
+    def _of_table(self, table: str, rows: int) -> int:
+        if (adapter := self._adapter) is None:
+            return 0
+        width = self._architecture.hidden_size
+        if table in adapter.targets:
+            return adapter.size_at(table).rank * (rows + width)
+        return width * (rows if adapter.is_whole(table) else len(adapter.rows_of(table)))
 
     def _factors(self, parameter: Parameter, ranks: int) -> int:
         if self._adapter is None:
             return 0
-        targets = self._adapter.targets
-        rows = [rows for name, rows in zip(parameter.projections, parameter.parts, strict=False) if name in targets]
-        downs = (min(1, len(rows)) if parameter.shares_a(self._adapter.fused) else len(rows)) * (parameter.columns or 0)
-        shares = [ranks if parameter.split_axis == axis else 1 for axis in (0, 1)]
-        return self._adapter.rank * (sum(rows) // shares[0] + downs // shares[1])
+        adapter, shares = self._adapter, [ranks if parameter.split_axis == axis else 1 for axis in (0, 1)]
+        sizes = [
+            (rows // shares[0], adapter.size_at(place_of(parameter.name, name)).rank)
+            for name, rows in zip(parameter.projections, parameter.parts, strict=False)
+            if name in adapter.targets
+        ]
+        downs = sum(rank for _, rank in sizes[: 1 if parameter.shares_a(adapter.fused) else None])
+        return sum(rows * (rank + adapter.dora) for rows, rank in sizes) + downs * (parameter.columns or 0) // shares[1]
 
 
 def _kinds_of(parameters: Iterable[Parameter]) -> dict[Parameter, int]:

@@ -15,17 +15,23 @@ class Job:
     Attributes:
         peer: The libraries that do the same.
         short_samples: `finetune` with its default batches, in place of `pretrain` on full sequences.
+        new_tokens: Their rows of the embedding and the head are trained too.
     """
 
     peer: str
     adapters: bool = False
     four_bits: bool = False
     short_samples: bool = False
+    dora: bool = False
+    new_tokens: int = 0
 
     def command(self, sequence: int, scratch: Path, *, graphs: bool, rows: int = BATCH) -> list[str]:
         """Without the model, its type and the device."""
         flags = ["--device-graphs", "on" if graphs else "off"]
         flags += ["--lora-r", str(RANK)] * self.adapters + ["--qlora"] * self.four_bits
+        flags += ["--use-dora"] * self.dora
+        if self.new_tokens:  # A trace reads no tokenizer.
+            flags += ["--tokenizer-model", str(scratch), "--add-tokens", *map("<{}>".format, range(self.new_tokens))]
         if self.short_samples:
             return ["finetune", *samples.save(scratch), *flags]
         sizes = ["--seq-length", str(sequence), "--micro-batch-size", str(rows)]
@@ -38,3 +44,4 @@ JOBS = {
     "qlora": Job("PEFT + bitsandbytes", adapters=True, four_bits=True),
     "finetune": Job("PEFT", adapters=True, short_samples=True),
 }
+TRACED = JOBS | {"dora": Job("PEFT", adapters=True, dora=True), "rows": Job("PEFT", adapters=True, new_tokens=16)}

@@ -1,5 +1,6 @@
 """The peers, with their best settings."""
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -76,11 +77,11 @@ def lora_config() -> Any:
     return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def with_adapters(model: Any, dtype: torch.dtype) -> Any:
+def with_adapters(model: Any, dtype: torch.dtype, **options: object) -> Any:
     """In the base's type, as TRL has them. PEFT's default, fp32, is slower and keeps a copy of each input."""
     from peft import get_peft_model
 
-    adapted = get_peft_model(model, lora_config())
+    adapted = get_peft_model(model, dataclasses.replace(lora_config(), **options))
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from works.jobs import JOBS
+from works.jobs import TRACED
 
 if TYPE_CHECKING:
     from mindspeed_llm.device.tracing.step import Figures
@@ -23,7 +23,7 @@ def ours(
     work: str, model: str, sequence: int, *, graphs: bool, device: str = "cuda", flags: Sequence[str] = ()
 ) -> "Figures":
     with tempfile.TemporaryDirectory() as folder:
-        command = JOBS[work].command(sequence, Path(folder), graphs=graphs)
+        command = TRACED[work].command(sequence, Path(folder), graphs=graphs)
         common = "--hf-model", model, "--bf16", "--device", device, "--data-cache-path", folder
         plan = json.loads(_last_line_of("-m", "mindspeed_llm", "plan", *command, *common, *flags, "--trace", "--json"))
     if graphs and plan["trace"]["launches"] == plan["trace"]["kernels"]:

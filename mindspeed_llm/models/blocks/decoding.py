@@ -10,6 +10,7 @@ from torch.nn import Module
 from mindspeed_llm import device
 from mindspeed_llm.layers.parallel_linear import FastColumnParallelLinear, FastRowParallelLinear
 from mindspeed_llm.models.blocks.cache import KeyValueCache
+from mindspeed_llm.peft import dora
 from mindspeed_llm.peft.linears import AdaptedColumnParallelLinear, AdaptedRowParallelLinear
 
 type Rotation = tuple[Tensor, Tensor] | None  # The cosines and sines of each row's rope angles.
@@ -39,11 +40,16 @@ def linear_step(module: ColumnParallelLinear | RowParallelLinear) -> Step:
     factors = adapter and adapter(weight)  # Without dropout they do not depend on the input.
     down, up = factors.matrices() if factors else (None, None)
     scale = factors.scale if factors else 1.0
+    gains = None
+    if factors and (magnitudes := factors.magnitudes):
+        gains = dora.gains(magnitudes, dora.inverse_norms(factors, magnitudes, module.dense(), module.column_group))
 
     def step(x: Tensor) -> Tensor:
         output = linear(x, weight if quantized is None else quantized.dense().type_as(x))
         if down is not None and up is not None:
             output.addmm_(x @ down.t(), up.t(), alpha=scale)
+        if gains is not None:
+            output.mul_(gains)
         if is_partial:
             dist.all_reduce(output, group=group)
         return output if bias is None else output.add_(bias)

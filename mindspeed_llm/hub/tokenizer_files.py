@@ -1,10 +1,14 @@
 """A tokenizer's files as bytes, and the few edits that training calls for. A file that needs none keeps its bytes."""
 
+import hashlib
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import transformers
+
+from mindspeed_llm.errors import UserError
 
 CONFIG = "tokenizer_config.json"
 BACKEND = "tokenizer.json"
@@ -56,7 +60,7 @@ def with_template(files: Files, template: Templates) -> Files:
 
 
 def with_tokens(files: Files, tokens: Mapping[int, transformers.AddedToken]) -> Files:
-    """With the special tokens that a run added, by their ids."""
+    """With the tokens that a run added, or made ordinary, by their ids."""
     if not tokens:
         return files
     entries = {index: {flag: getattr(token, flag) for flag in _ADDED_FLAGS} for index, token in tokens.items()}
@@ -67,14 +71,35 @@ def with_tokens(files: Files, tokens: Mapping[int, transformers.AddedToken]) -> 
         parsed[BACKEND]["added_tokens"] = sorted(added, key=lambda each: each["id"])
     if _ADDED in parsed:
         parsed[_ADDED] |= {token.content: index for index, token in tokens.items()}
-    if "added_tokens_decoder" in parsed.get(CONFIG, {}):
-        parsed[CONFIG]["added_tokens_decoder"] |= {str(index): entry for index, entry in entries.items()}
+    if "added_tokens_decoder" in parsed.get(CONFIG, {}) or (CONFIG in parsed and BACKEND not in parsed):
+        decoder = parsed[CONFIG].setdefault("added_tokens_decoder", {})
+        decoder |= {str(index): entry for index, entry in entries.items()}
+    special, ordinary = ([each.content for each in tokens.values() if each.special == kind] for kind in (True, False))
     for content in (parsed[name] for name in (CONFIG, _SPECIAL) if name in parsed):
         is_recent = isinstance(content.get("extra_special_tokens"), list)
         key = "extra_special_tokens" if is_recent else "additional_special_tokens"
         listed = content.get(key) or []
-        content[key] = listed + [token.content for token in tokens.values() if token.content not in listed]
+        listed = [each for each in listed if (each["content"] if isinstance(each, dict) else each) not in ordinary]
+        if special or content.get(key):
+            content[key] = listed + [token for token in special if token not in listed]
     return files | {name: _encoded(content) for name, content in parsed.items()}
+
+
+def copy_with_tokens(folder: Path, tokens: Mapping[int, transformers.AddedToken], cache: Path) -> Path:
+    """In the cache, under a name that stands for its contents. Every rank may be writing it."""
+    files = with_tokens(read(folder, (*PATTERNS, "config.json")), tokens)
+    copy = cache / f"tokenizer-{hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]}"
+    if copy.is_dir():
+        return copy
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=cache) as scratch:
+            write(Path(scratch, "whole"), files)
+            Path(scratch, "whole").rename(copy)
+    except OSError as error:
+        if not copy.is_dir():
+            raise UserError(f"{copy} cannot be written ({error}). Give another --data-cache-path.") from error
+    return copy
 
 
 def with_plain_class(files: Files) -> Files:

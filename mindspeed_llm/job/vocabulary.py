@@ -1,0 +1,107 @@
+"""`--add-tokens`: growing the model's vocabulary, and choosing the rows that adapters train."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mindspeed_llm.checkpoint.new_rows import NewRows
+from mindspeed_llm.data.encoder import Encoder
+from mindspeed_llm.data.new_tokens import Additions, refuse_other_tokenizers
+from mindspeed_llm.errors import UserError
+from mindspeed_llm.hf.adapter_reading import PeftAdapter
+from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.job.arguments import Arguments
+from mindspeed_llm.job.model_flags import weights_of
+from mindspeed_llm.job.resume import Start
+from mindspeed_llm.job.weight_sources import LoadedAdapter
+from mindspeed_llm.peft.settings import EMBED_TOKENS, TABLES, AdapterSettings
+
+
+def settle(
+    arguments: Arguments,
+    start: Start,
+    hf_model: HfModel | None,
+    encoder: Encoder | None,
+    adapter: AdapterSettings | None,
+    loaded: LoadedAdapter | None,
+) -> tuple[AdapterSettings | None, NewRows]:
+    """Between reading the tokenizer and padding the vocabulary."""
+    args = arguments.args
+    has_own_tokens = bool(start.record and (start.continues or start.record.adapter))
+    if isinstance(loaded, PeftAdapter) and adapter and args.vocab_size and not has_own_tokens:
+        size = loaded.vocabulary_size(weights_of(arguments, hf_model, start.record), args.vocab_size)
+        if size < args.vocab_size:
+            raise UserError(
+                f"--lora-load {args.lora_load}: it was trained on {size} tokens, and this model has {args.vocab_size}. "
+                "Use the model it was made for, or merge it with PEFT."
+            )
+        _check_are_trained(f"--lora-load {args.lora_load}", adapter, range(args.vocab_size, size))
+        _grow(arguments, "--lora-load", size, start, hf_model)
+    if not args.add_tokens or (encoder is None and has_own_tokens):
+        return adapter, {}
+    ids, _, pieces = encoder.additions if encoder else _assumed(arguments)
+    with_rows = adapter and _with_rows(arguments, adapter, ids)
+    if has_own_tokens:
+        is_its_tokenizer = not arguments.given("tokenizer_model")
+        if with_rows != adapter or max(ids) >= args.vocab_size or (pieces and is_its_tokenizer):
+            raise UserError(
+                f"--add-tokens names tokens that the checkpoint in {args.load} was trained without. Leave them out, "
+                "or export it and start a new run from that model."
+            )
+        return adapter, {}
+    if isinstance(loaded, PeftAdapter) and with_rows:
+        own = loaded.settings(weights_of(arguments, hf_model, start.record))
+        changed = [table for table in TABLES if own.changes(table)]
+        if changed and (pieces or any(with_rows.rows_of(table) != own.rows_of(table) for table in changed)):
+            raise UserError(
+                f"--add-tokens: --lora-load {args.lora_load} has trained its own {changed[0]}. Leave out the new "
+                "tokens, or merge the adapter first."
+            )
+    _grow(arguments, "--add-tokens", max(ids) + 1, start, hf_model)
+    return with_rows, pieces
+
+
+def _assumed(arguments: Arguments) -> Additions:
+    """`plan` reads no tokenizer, and takes each token to be new."""
+    refuse_other_tokenizers(arguments.args)
+    first = arguments.args.vocab_size or 0
+    return Additions(list(range(first, first + len({*arguments.args.add_tokens}))), {}, {})
+
+
+def _with_rows(arguments: Arguments, adapter: AdapterSettings, ids: Sequence[int]) -> AdapterSettings:
+    if table := next((table for table in TABLES if table in adapter.targets), None):
+        raise UserError(
+            f"--add-tokens trains rows of {table}, which cannot have LoRA too. Leave it out of --lora-target-modules, "
+            "or give it to --lora-modules-to-save."
+        )
+    ties = not arguments.args.untie_embeddings_and_output_weights and not adapter.parts_tables
+    tables = [table for table in ([EMBED_TOKENS] if ties else TABLES) if not adapter.is_whole(table)]
+    rows = {table: sorted({*ids, *adapter.rows.get(table, ())}) for table in tables}
+    return replace(adapter, rows=rows, ties_head=ties)
+
+
+def _check_are_trained(source: str, adapter: AdapterSettings, ids: range) -> None:
+    for table in TABLES:
+        if not (adapter.is_whole(table) or {*adapter.rows_of(table)}.issuperset(ids)):
+            raise UserError(
+                f"{source}: it has {len(ids)} more tokens than the model, and does not train their rows of {table}. "
+                "Use the model it was made for, or merge it with PEFT."
+            )
+
+
+def _grow(arguments: Arguments, flag: str, size: int, start: Start, hf_model: HfModel | None) -> None:
+    """Many models have spare rows, and need not."""
+    args = arguments.args
+    if start.rank_files:
+        if flag == "--add-tokens" or size > (args.vocab_size or size):
+            raise UserError(f"{flag} cannot add tokens to {start.rank_files.label}. Export it, and start from that.")
+        return
+    if size <= (args.vocab_size or size):
+        return
+    if args.per_layer_input_size:
+        raise UserError(f"{flag}: this model's per-layer embeddings cannot grow. Reuse its unused tokens instead.")
+    carries_mtp = hf_model and hf_model.stated_mtp_layers and not args.mtp_num_layers
+    if hf_model and carries_mtp and hf_model.family.mtp_copies(hf_model.architecture | {"mtp_num_layers": 1}):
+        raise UserError(
+            f"{flag}: this model's MTP layers hold a copy of the embedding. Reuse its unused tokens instead."
+        )
+    args.vocab_size = size
