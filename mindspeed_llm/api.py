@@ -24,11 +24,8 @@ __all__ = ["Result", "export", "finetune", "load", "pretrain"]
 
 type Records = Iterable[Mapping[str, object] | str]
 
-# Megatron's timers look for it once, and a later job may ask for it. It changes no result.
-_FOR_LATER_JOBS = {"wandb"}
-
 # At once, because a program imports Megatron before its first job if it has a callback.
-libraries.hide(set(libraries.ALL) - _FOR_LATER_JOBS)
+libraries.hide()
 
 
 @dataclass(frozen=True)
@@ -117,5 +114,5 @@ def _prepare(command: str, entries: Sequence[Entry]) -> LaunchOptions:
     if options.help_megatron:
         raise UserError("help_megatron is for the command line. Run `mindspeed-llm pretrain --help-megatron`.")
     device.select(options.device)
-    choose(command, entries, keep=_FOR_LATER_JOBS)
+    choose(command, entries)
     return options

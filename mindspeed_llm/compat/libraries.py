@@ -1,7 +1,7 @@
 """Which installed libraries a job asks for. Megatron's parser cannot say, since it comes with Megatron's import."""
 
 from argparse import Namespace
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from mindspeed_llm import device, libraries
 from mindspeed_llm.compat import triggers
@@ -14,8 +14,8 @@ from mindspeed_llm.job.parsing import parse
 _OFF = ("false", "no", "off")
 
 
-def choose(command: str, entries: Sequence[Entry], keep: Collection[str] = ()) -> None:
-    """Hides from Megatron all that the job does not ask for, other than `keep`."""
+def choose(command: str, entries: Sequence[Entry]) -> None:
+    """Hides from Megatron all that the job does not ask for."""
     values = _values_of(entries)
     flags = [each.flag for each in entries]
     wanted = [name for name, starts in libraries.SERVICES.items() if any(flag.startswith(starts) for flag in flags)]
@@ -29,8 +29,8 @@ def choose(command: str, entries: Sequence[Entry], keep: Collection[str] = ()) -
         wanted += [*libraries.KERNELS, *libraries.IMPORTED]
     elif problem := libraries.problem_for_our_layers():
         raise UserError(problem)
-    libraries.show([*wanted, *keep])
-    libraries.hide(set(libraries.ALL) - {*wanted, *keep})
+    libraries.show(wanted)
+    libraries.hide(set(libraries.ALL) - set(wanted))
     if gets_engine and not libraries.is_visible("transformer_engine"):
         raise UserError(
             "--transformer-impl transformer_engine comes too late: Megatron is loaded without TransformerEngine. Run "
