@@ -5,7 +5,7 @@ import argparse
 from mindspeed_llm.compat.parsing import add_mindspeed_flags
 from mindspeed_llm.job import options
 from mindspeed_llm.job.flags import Parser
-from mindspeed_llm.job.options import LaunchOptions, SampleOptions
+from mindspeed_llm.job.options import LaunchOptions, RunOptions, SampleOptions
 from mindspeed_llm.objectives import OBJECTIVES
 from mindspeed_llm.options import Options, positive
 
@@ -104,6 +104,7 @@ def preprocess_parser() -> Parser:
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's")
     add("--seq-length", type=positive, metavar="N", help="count and show samples as training would cut them")
     SampleOptions.add_to(parser, only=("map_keys", "chat_template_kwargs", "show", "workers"))
+    RunOptions.add_to(parser, only=("add_tokens",))
     LaunchOptions.add_to(parser, only=("config", "verbose"))
     add = parser.add_argument_group(
         "as MindSpeed-LLM does, with --handler-name or --tokenizer-name-or-path"

@@ -157,7 +157,7 @@ def _words_of(entry: Entry, action: Action) -> list[str] | None:
             return [word]
         return [] if value else None
     if isinstance(value, dict):
-        if action.dest not in ("map_keys", "chat_template_kwargs"):
+        if action.dest not in ("map_keys", "chat_template_kwargs", "lora_rank_pattern", "lora_alpha_pattern"):
             raise UserError(f"{entry.name} takes no mapping. Give a value, or a list of values.")
         return [f"{ours}={yours}" for ours, yours in value.items()] or None
     if not isinstance(value, list):
