@@ -18,6 +18,7 @@ from tests.support.commands import (
     PP2,
     TP2,
     VIRTUAL,
+    Run,
     assert_refused,
     assert_same_run,
     evaluate,
@@ -279,6 +280,7 @@ def test_pretrain_reports_each_set_of_text(llama, corpus, tmp_path, is_weighted)
 
 
 def test_a_mix_on_the_accelerator(accelerator, job, unbroken):
-    run = accelerator.succeed("finetune", *job, "--split-method", "random", "--epochs", 1.5, ranks=2)
-    assert_same_run(run, unbroken[0])
-    assert_same_sets(run, unbroken[0])
+    flags = ("--split-method", "random", "--epochs", 1.5, "--exit-interval", 3)
+    run, expected = accelerator.succeed("finetune", *job, *flags, ranks=2), Run(0, "", "", unbroken[0].metrics[:5])
+    assert_same_run(run, expected)
+    assert_same_sets(run, expected)

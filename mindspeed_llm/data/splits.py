@@ -48,7 +48,7 @@ class Splitting:
         turns = np.random.RandomState(self.seed).permutation(len(sizes)) if is_random else np.arange(len(sizes))
         held = _apportioned(np.array(sizes), valid + test, turns)
         tested, starts = _apportioned(held, test and test / (valid + test), turns), np.cumsum([0, *sizes])
-        for file in np.flatnonzero(held):
+        for file in np.flatnonzero(held).tolist():
             size = sizes[file]
             order = np.random.RandomState([self.seed, size]).permutation(size) if is_random else np.arange(size)
             splits[starts[file] + order[size - held[file] :]] = Split.valid.value

@@ -44,7 +44,7 @@ class _Reporter(Callback):
 
     def _report_sets(self, losses: Mapping[str, Tensor], digits: int) -> dict[str, float]:
         """Prints a line for each held-out set, if there are several, and returns their figures."""
-        figures = {}
+        figures: dict[str, float] = {}
         for name in names_in(losses):
             own = {key: losses[key_of(key, name)] for key in losses if key_of(key, name) in losses}
             loss = float(own["lm loss"])
