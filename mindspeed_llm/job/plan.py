@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from mindspeed_llm import device, objectives
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.job import context_flags, fsdp_flags, loading, model_flags, speed_flags, trace
+from mindspeed_llm.job import comparing, context_flags, fsdp_flags, loading, model_flags, speed_flags, trace
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.config import JobConfig
 from mindspeed_llm.job.environment import StandIn
@@ -53,7 +53,10 @@ def of(
     notes: list[str] = []
     environment = StandIn(notes.append, needs_inputs=not is_traced)
     if loading.is_inference(config):
-        model = loading.resolve_model(config, environment)
+        compares = config.command == "compare"
+        model = (
+            comparing.resolve(config, environment).largest if compares else loading.resolve_model(config, environment)
+        )
         work: Work = "scoring" if config.command == "evaluate" else "generating"
         job = _Checked(model.arguments, model.adapter, model.config.transformer, work)
     else:
