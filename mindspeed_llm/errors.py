@@ -7,6 +7,10 @@ from collections.abc import Iterator, Sequence
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class OrderlyInterrupt(KeyboardInterrupt):
+    """Ctrl-C, once every rank has ended its step and saved."""
+
+
 class UserError(Exception):
     """Bad input. The message names the flag or the file, and the cure; commands print it without a traceback."""
 

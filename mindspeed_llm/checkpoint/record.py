@@ -10,12 +10,14 @@ import yaml
 
 from mindspeed_llm import digests
 from mindspeed_llm.checkpoint import checksums
+from mindspeed_llm.checkpoint.ranking import Ranking
 from mindspeed_llm.errors import UserError
 
 FORMAT_VERSION = 4
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RUN_CONFIG = "run_config.yaml"
+_MOST_LISTED = 20
 _KEY = "mindspeed_llm"
 _QUANTILE_BALANCING = (
     "moe_router_quantile_balancing_estimation_scope",
@@ -30,6 +32,17 @@ def name_of(iteration: int) -> str:
 
 def iteration_of(path: Path) -> int | None:
     return int(found[1]) if (found := re.fullmatch(r"iter_(\d{7,})", path.name)) else None
+
+
+def iterations_in(folder: Path) -> list[int]:
+    return sorted(each for each in map(iteration_of, folder.glob("iter_*")) if each is not None)
+
+
+def _saved_in(folder: Path) -> str:
+    numbers = [str(each) for each in iterations_in(folder) if (folder / name_of(each)).is_dir()]
+    if len(numbers) > _MOST_LISTED:
+        numbers[_MOST_LISTED // 2 : -_MOST_LISTED // 2] = ["..."]
+    return f"The saved iterations are: {', '.join(numbers) or 'none'}."
 
 
 def damaged(flag: str, path: Path, problem: str) -> UserError:
@@ -99,9 +112,12 @@ class Checkpoint:
     record: RunRecord | None  # None if stock Megatron wrote it.
 
     @classmethod
-    def find(cls, flag: str, name: str, step: int | None = None) -> Self | None:
-        """The newest complete checkpoint in a folder, or the one at `step`. None if the folder has none."""
+    def find(cls, flag: str, name: str, step: int | str | None = None) -> Self | None:
+        """A folder's newest complete checkpoint, the one at `step`, or its best. None if the folder has none."""
         folder = Path(name)
+        if isinstance(step, str):
+            newest = cls.find(flag, name)
+            return newest and cls.find(flag, name, newest._best(flag))
         if not (folder / TRACKER).is_file():
             return None
         latest = (folder / TRACKER).read_text(errors="replace").strip()
@@ -110,11 +126,28 @@ class Checkpoint:
         iteration = step or (0 if latest == "release" else int(latest))
         path = folder / ("release" if latest == "release" and not step else name_of(iteration))
         if not path.is_dir():
-            raise UserError(f"{flag} {name}: {path.name} is missing. Name an iteration that is there in {TRACKER}.")
+            cure = "" if flag == "--base" else " Give one to --ckpt-step." if step else f" Write one in {TRACKER}."
+            raise UserError(f"{flag} {name}: {path.name} is missing. {_saved_in(folder)}{cure}")
         record = read_record(flag, path)
         if problem := checksums.damage_in(path):
             raise damaged(flag, path, problem)
         return cls(folder, path, iteration, record)
+
+    def _best(self, flag: str) -> int:
+        ranking = Ranking.of(self.path)
+        if ranking and ranking.best:
+            return ranking.best
+        has_flag = ranking and ranking.settings.get("keep_best")
+        reason = "has saved no validated step yet" if has_flag else "was trained without --keep-best"
+        raise UserError(
+            f"--ckpt-step best: {flag} {self.folder} {reason}. {_saved_in(self.folder)} Give one to --ckpt-step."
+        )
+
+    def last_step(self) -> int | None:
+        """Where its run was to end. Unlike our record, Megatron's part knows of samples and early stops."""
+        if self.record is None:
+            return None
+        return (_parse_yaml((self.path / RUN_CONFIG).read_bytes()).get("train") or {}).get("train_iters")
 
     def quantile_balancing(self) -> dict[str, object]:
         """Its settings, which decide what tensors the routers have. Only Megatron's part of the file holds them."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from mindspeed_llm import console
 from mindspeed_llm.checkpoint import checksums
+from mindspeed_llm.checkpoint.ranking import Ranking
 from mindspeed_llm.checkpoint.record import TRACKER, damaged, name_of, read_record
 from mindspeed_llm.checkpoint.save_folder import SaveFolder
 from mindspeed_llm.cluster.host_group import HostGroup
@@ -57,6 +58,8 @@ class Recovery:
                 )
                 args.ckpt_step = goes_back = None
             self.iteration = None if goes_back else self._recover()
+            if self.iteration and len(self.storage.keepers) > 1:
+                self._recover_best(self.iteration)
 
     def claim(self) -> None:
         """Once the run is sure to start."""
@@ -122,6 +125,14 @@ class Recovery:
             raise damaged("--save", self._folder.path / name_of(max(self._spoilt)), self._spoilt[max(self._spoilt)])
         return None
 
+    def _recover_best(self, newest: int) -> None:
+        """Or it would be lost once each host had been replaced."""
+        ranking = Ranking.of(self._folder.path / name_of(newest))
+        if ranking and ranking.best and ranking.best != newest:
+            problems = self._problems_by_keeper(ranking.best, is_complete=True)
+            if None in problems.values() and any(problems.values()):
+                self._mend(ranking.best, problems, is_newest=False)
+
     def _set_spoilt_aside(self) -> None:
         if self.storage.is_keeper and self.iteration:
             self._folder.start_staging()
@@ -140,8 +151,8 @@ class Recovery:
             problems[keeper] = problems[keeper] or problem
         return problems
 
-    def _mend(self, iteration: int, problems: Mapping[int, str | None]) -> None:
-        """Make it the newest on every host, with a copy for those whose own is missing or damaged."""
+    def _mend(self, iteration: int, problems: Mapping[int, str | None], *, is_newest: bool = True) -> None:
+        """Put it on every host, with a copy for those whose own is missing or damaged."""
         host_group, folder, path = self._host_group, self._folder, self._folder.path / name_of(iteration)
         source = next(keeper for keeper, problem in problems.items() if problem is None)
 
@@ -155,7 +166,7 @@ class Recovery:
 
         def finish() -> None:
             if self.storage.is_keeper:
-                folder.publish(iteration)
+                (folder.publish if is_newest else folder.move_in)(iteration)
                 folder.clear_staging()
 
         files = host_group.together(prepare)[source]

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import TextIO
 
-from mindspeed_llm.checkpoint.record import RUN_CONFIG, TRACKER, iteration_of, name_of
+from mindspeed_llm.checkpoint.record import RUN_CONFIG, TRACKER, iterations_in, name_of
 from mindspeed_llm.cluster.storage import sync
 
 _SECONDS_FOR_THE_LOCK = 5
@@ -51,7 +51,7 @@ class SaveFolder:
         return int(text) if text.isdecimal() else 0
 
     def iterations(self) -> list[int]:
-        return sorted(each for each in map(iteration_of, self.path.glob("iter_*")) if each is not None)
+        return iterations_in(self.path)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -60,17 +60,21 @@ class SaveFolder:
         self.clear_staging()
         self.staging.mkdir(parents=True, exist_ok=True)
 
-    def publish(self, iteration: int) -> None:
-        """Move it from staging, if it is there, and make it the newest."""
-        staged, tracker = self.staging / name_of(iteration), self.staging / TRACKER
-        tracker.write_text(str(iteration))
-        sync(tracker)
-        if staged.exists():
+    def move_in(self, iteration: int) -> None:
+        """From staging, if it is there."""
+        if (staged := self.staging / name_of(iteration)).exists():
             for folder in (*(path for path in staged.rglob("*") if path.is_dir()), staged):
                 sync(folder)
             self.set_aside(iteration, "abandoned")
             staged.rename(self.path / name_of(iteration))
             sync(self.path)
+
+    def publish(self, iteration: int) -> None:
+        """Move it in, and make it the newest."""
+        tracker = self.staging / TRACKER
+        tracker.write_text(str(iteration))
+        sync(tracker)
+        self.move_in(iteration)
         # Megatron would believe this file before the tracker, and two files cannot change as one.
         (self.path / "latest_train_state.pt").unlink(missing_ok=True)
         tracker.replace(self.path / TRACKER)

@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from megatron.core.utils import to_local_if_dtensor
 from megatron.training.callbacks import Callback
 
 from mindspeed_llm.checkpoint import checksums, state
+from mindspeed_llm.checkpoint.ranking import Ranking
 from mindspeed_llm.checkpoint.record import name_of
 from mindspeed_llm.checkpoint.save_folder import SaveFolder
 from mindspeed_llm.cluster.storage import Storage, sync
@@ -44,17 +45,27 @@ class SavePolicy:
     keep_last: int | None
     retain_interval: int | None
 
-    def doomed(self, earlier: list[int], previous: int) -> list[int]:
+    @property
+    def deletes_previous(self) -> bool:
+        return bool(self.retain_interval) and self.keep_last is None
+
+    def doomed(
+        self, saved: list[int], previous: int, kept: Collection[int] = (), only_as_best: Collection[int] = ()
+    ) -> list[int]:
+        """The last of `saved` is the new one. Those that are there `only_as_best` push no other out."""
+        candidates = {*only_as_best, *([previous] if self.deletes_previous else [])}
         if self.keep_last is not None:
-            candidates = earlier[: max(0, len(earlier) + 1 - self.keep_last)]
-        else:
-            candidates = [previous] if self.retain_interval and previous in earlier else []
-        return [each for each in candidates if not (self.retain_interval and each % self.retain_interval == 0)]
+            candidates.update([each for each in saved if each not in candidates][: -self.keep_last])
+        doomed = (each for each in saved[:-1] if each in candidates and each not in kept)
+        return [each for each in doomed if not (self.retain_interval and each % self.retain_interval == 0)]
 
 
 class Saver(Callback):
-    def __init__(self, storage: Storage, policy: SavePolicy, more_files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, storage: Storage, policy: SavePolicy, more_files: Mapping[str, bytes], ranking: Ranking | None = None
+    ) -> None:
         """This rank adds `more_files` to each checkpoint, by their paths in it."""
+        self._ranking = ranking or Ranking()
         self._more_files = more_files
         self._storage, self._host_group, self._policy = storage, storage.host_group, policy
         self._folder = SaveFolder(storage.folder)
@@ -98,6 +109,8 @@ class Saver(Callback):
         more = {**self._more_files, **state.files_of(self._stateful)}
         held |= {staged / name: io.BytesIO(content) for name, content in more.items()}
         self._on_saved = on_saved
+        # As they are now: by the time that the thread deletes, there may be a better one that is not saved yet.
+        self._kept, self._only_as_best = self._ranking.kept(), set(self._ranking.only_as_best)
         self._thread = threading.Thread(target=self._finish, args=(iteration, held, list(more)), daemon=True)
         self._thread.start()
         if not self._policy.overlaps:
@@ -153,7 +166,7 @@ class Saver(Callback):
         self._folder.publish(iteration)
 
     def _prune(self, previous: int) -> None:
-        for each in self._policy.doomed(self._folder.iterations()[:-1], previous):
+        for each in self._policy.doomed(self._folder.iterations(), previous, self._kept, self._only_as_best):
             self._folder.delete(each)
         self._folder.clear_staging()
 

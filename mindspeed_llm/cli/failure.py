@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from mindspeed_llm import logs
 from mindspeed_llm.cluster.cause import Cause
-from mindspeed_llm.errors import UserError, lack_of_space
+from mindspeed_llm.errors import OrderlyInterrupt, UserError, lack_of_space
 from mindspeed_llm.patching import PatchError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MARKER = "failure-reported"
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 _SECONDS_TO_CLEAN_UP = 3
 # What a rank gets in a collective when another has gone.
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|Read error")
@@ -51,6 +51,9 @@ def ending_together(host_group: "HostGroup") -> Iterator[None]:
         if stop.code == 0:
             host_group.leave()
         raise
+    except OrderlyInterrupt:
+        host_group.leave()
+        sys.exit(INTERRUPTED)  # The run has said how to go on.
     host_group.leave()
 
 
@@ -74,7 +77,7 @@ def reported(*, with_traceback: bool) -> Iterator[None]:
 def _cause_of(error: BaseException, *, with_traceback: bool) -> Cause:
     rank = int(os.environ.get("RANK", 0))
     if isinstance(error, KeyboardInterrupt):
-        return Cause(rank, _INTERRUPTED, "interrupted")
+        return Cause(rank, INTERRUPTED, "interrupted")
     if isinstance(error, UserError | PatchError):
         return Cause(rank, 2, str(error), traceback.format_exc() if with_traceback else "")
     if problem := lack_of_space(error):
@@ -103,7 +106,7 @@ def _announce(cause: Cause) -> None:
 
 
 def _text_of(cause: Cause) -> str:
-    if cause.status == _INTERRUPTED:  # A launcher says so itself.
+    if cause.status == INTERRUPTED:  # A launcher says so itself.
         return "" if "TORCHELASTIC_ERROR_FILE" in os.environ else "\ninterrupted\n"
     if not cause.message:
         return (f"rank {cause.rank} failed:\n" if _host_group and _host_group.size > 1 else "") + cause.traceback

@@ -1,5 +1,6 @@
 """`export`: checking where it reads and writes, and leaving a whole folder or none."""
 
+import contextlib
 import json
 from argparse import Namespace
 from dataclasses import asdict, replace
@@ -12,6 +13,7 @@ from mindspeed_llm import console, logs
 from mindspeed_llm.checkpoint.export import Exporter, Foreign
 from mindspeed_llm.checkpoint.legacy.folder import RankFolder, has_rank_files
 from mindspeed_llm.checkpoint.legacy.weights import RankAdapter, RankWeights
+from mindspeed_llm.checkpoint.ranking import Ranking
 from mindspeed_llm.checkpoint.record import Checkpoint, RunRecord
 from mindspeed_llm.checkpoint.sources import Source, open_stored
 from mindspeed_llm.errors import UserError
@@ -50,9 +52,23 @@ def run(options: Namespace) -> None:
     write(exporter, "--output", options.output, onto_original=options.merge_onto == "original", **chosen)
     what = "adapter" if options.adapter else "model"
     console.say(f"wrote the {what} of iteration {checkpoint.iteration} to {options.output}")
+    with contextlib.suppress(UserError):  # The newest may be damaged, which is a reason to export another.
+        _say_how_the_run_stands(checkpoint, is_chosen=bool(options.ckpt_step))
 
 
-def find(flag: str, folder: str, step: int | None = None) -> Checkpoint:
+def _say_how_the_run_stands(exported: Checkpoint, *, is_chosen: bool) -> None:
+    newest = (Checkpoint.find("--load", str(exported.folder)) if is_chosen else None) or exported
+    if (last := newest.last_step()) and newest.iteration < last:
+        console.say(
+            f"note: the run in {newest.folder} is unfinished: it has saved step {newest.iteration:,} of {last:,}. "
+            "If it is not running, its command goes on with it."
+        )
+    ranking = Ranking.of(newest.path)
+    if ranking and ranking.best not in (None, exported.iteration) and not is_chosen:
+        console.say(f"note: that is the newest checkpoint. --ckpt-step best exports iteration {ranking.best}.")
+
+
+def find(flag: str, folder: str, step: int | str | None = None) -> Checkpoint:
     """From here on, names on a hub mean the revisions that it records."""
     if (checkpoint := Checkpoint.find(flag, folder, step)) is None:
         raise UserError(f"{flag} {folder}: {why_no_checkpoint(Path(folder))}.")

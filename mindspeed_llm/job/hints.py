@@ -47,6 +47,8 @@ _OURS = (
     ("--output", "", "output-dir export-dir"),
     ("--save-interval", "", "save-steps"),
     ("--keep-last", "", "save-total-limit"),
+    ("--keep-best", ", and then --ckpt-step best", "load-best-model-at-end metric-for-best-model"),
+    ("--early-stopping-patience", "", "early-stopping-steps"),
     ("--eval-interval", "", "eval-steps"),
     ("--log-interval", "", "logging-steps"),
     ("--tensorboard-dir", "", "logging-dir"),

@@ -65,7 +65,10 @@ _OUR_FEATURES = (
     Feature(
         "training",
         lambda args: not args.skip_train,
-        allow_list.OPTIMIZATION | allow_list.names("hidden_dropout attention_dropout lora_dropout eval_at_start"),
+        allow_list.OPTIMIZATION
+        | allow_list.names(
+            "hidden_dropout attention_dropout lora_dropout eval_at_start keep_best early_stopping_patience"
+        ),
     ),
 )
 

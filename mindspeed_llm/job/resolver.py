@@ -19,6 +19,7 @@ from mindspeed_llm.hf.model import HfModel
 from mindspeed_llm.hub.session import Session
 from mindspeed_llm.inference.prompts import Prompts
 from mindspeed_llm.job import (
+    best_flags,
     data_flags,
     job_data,
     length,
@@ -41,6 +42,7 @@ from mindspeed_llm.job.environment import Environment
 from mindspeed_llm.job.megatron_errors import refusals_as_errors
 from mindspeed_llm.job.options import TaskOptions
 from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.training.best import BestCheckpoint
 from mindspeed_llm.training.run import Job
 from mindspeed_llm.training.sample_answers import SampleAnswers
 from mindspeed_llm.training.step import side_metrics
@@ -59,6 +61,7 @@ class ResolvedJob:
     encoder: Encoder | None
     job: Job
     policy: SavePolicy
+    best: BestCheckpoint | None
     recovery: Recovery | None
     length: length.Length
     hub: Session
@@ -98,6 +101,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     loaded = weight_sources.route_lora_load(arguments)
     recovery = environment.recover(arguments, digest) if args.save else None
     start = _find_start(arguments, environment, command, recovery)
+    ranking = best_flags.inherit(arguments, start)
     refusals.refuse_for_objective(arguments)
     job_data.check(arguments, sources, trains=trains)
 
@@ -107,6 +111,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     weight_sources.check(arguments, start, adapter, has_unseen_weights=has_unseen_weights)
     reference = references.starting_adapters(arguments, start, adapter, trains=trains)
     policy = save_flags.settle(arguments)
+    best = best_flags.settle(arguments, environment, ranking, policy)
     if args.sample_prompt:
         refusals.refuse_for_generation(arguments)
     if trains and hf_model and hf_model.asks_for_balance_loss and not arguments.given("moe_aux_loss_coeff"):
@@ -128,6 +133,11 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     if weights.initial is not None:
         args.perform_initialization = False
     run_length = length.settle(arguments, start, data.per_epoch) if trains else length.Length()
+    if best:
+        best_flags.check_data(arguments, data)
+        run_length.is_finished = run_length.is_finished or best_flags.has_stopped(
+            arguments, best, run_length.first_iteration
+        )
     record = _record(arguments, environment, start, hf_model, weights, data, digest)
     return ResolvedJob(
         arguments=arguments,
@@ -139,6 +149,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
         encoder=encoder,
         job=replace(_job(arguments, environment, weights, record, data, encoder, run_length), reference=reference),
         policy=policy,
+        best=best,
         recovery=recovery,
         length=run_length,
         hub=environment.hub,

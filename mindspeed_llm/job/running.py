@@ -1,5 +1,6 @@
 """Running a resolved job. It is the first to write anything."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from mindspeed_llm.job.megatron_errors import failures_explained
 from mindspeed_llm.job.resolver import ResolvedJob
 from mindspeed_llm.job.summary import print_summary
 from mindspeed_llm.patches import metadata
+from mindspeed_llm.patches.saving import ending_steps_through
+from mindspeed_llm.training.interrupts import Interrupts, saves_on_ctrl_c
 from mindspeed_llm.training.log_guards import guarding_logs
 from mindspeed_llm.training.run import Job
 
@@ -41,8 +44,9 @@ def prepare(resolved: ResolvedJob, callbacks: Sequence[Callback] = ()) -> Job | 
         recovery.on_keepers(lambda: job_file.write(resolved))
         # With all layers frozen, Megatron writes no checkpoint.
         if not arguments.args.freeze_all_layers:
-            is_first = recovery.storage.host_group.rank == 0
-            job = replace(job, saver=Saver(recovery.storage, resolved.policy, _tokenizer(resolved) if is_first else {}))
+            files = _tokenizer(resolved) if recovery.storage.host_group.rank == 0 else {}
+            ranking = resolved.best.ranking if resolved.best else None
+            job = replace(job, saver=Saver(recovery.storage, resolved.policy, files, ranking))
     start = resolved.start
     continued = start.checkpoint.path if start.checkpoint and start.continues else None
     return replace(job, more_callbacks=more, last_callbacks=callbacks, continued=continued, is_own_run=start.is_own_run)
@@ -56,8 +60,21 @@ def run(resolved: ResolvedJob, job: Job) -> None:
     for flag, samples in data.samples.items():
         if args.show and resolved.encoder is not None:
             sample_flags.show(args.show, data.corpora[flag], samples, resolved.encoder)
-    with failures_explained(args), guarding_logs(args), resolved.arguments.around_run(), metadata.read_by_rank_zero():
-        data.run(job)
+    with contextlib.ExitStack() as stack:
+        own: list[Callback] = []
+        if saves_on_ctrl_c(args):  # Outermost: to all the rest, the run ends as it does at --exit-interval.
+            own.append(interrupts := Interrupts())
+            stack.enter_context(interrupts.handled())
+        if resolved.best:
+            own.append(resolved.best)
+            stack.enter_context(ending_steps_through(resolved.best.end_step))
+        with (
+            failures_explained(args),
+            guarding_logs(args),
+            resolved.arguments.around_run(),
+            metadata.read_by_rank_zero(),
+        ):
+            data.run(replace(job, last_callbacks=[*own, *job.last_callbacks]))
 
 
 def _tokenizer(resolved: ResolvedJob) -> dict[str, bytes]:

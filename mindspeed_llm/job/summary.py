@@ -10,6 +10,7 @@ from mindspeed_llm.job.job_data import Data
 from mindspeed_llm.job.resume import Start
 from mindspeed_llm.layers.attention import unsupported_attention_flag
 from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.training.interrupts import saves_on_ctrl_c
 
 
 def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSettings | None, *, trains: bool) -> None:
@@ -35,11 +36,27 @@ def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSet
             unit = f"packed rows of {args.seq_length} tokens" if args.pack else _unit(objectives.of(args).reads_pairs)
             batch = f"{args.global_batch_size} {unit}, out of {len(data.rows[Split.train]):,}"
         rows.append(("training", f"{length} of {batch}, learning rate {args.lr:g}, {args.lr_decay_style} schedule"))
-        rows.append(("saving", f"to {args.save}" if args.save else "nothing; --save DIR would keep the result"))
+        rows.append(("saving", _saving(args) if args.save else "nothing; --save DIR would keep the result"))
+        if patience := args.early_stopping_patience:
+            rows.append(("stopping", f"early, once {patience} validation(s) in a row have not improved"))
     console.say("\n".join(f"{label:9}{text}".replace("\n", "\n" + " " * 9) for label, text in rows))
     for flag, corpus in data.corpora.items():
         if warning := untrained_warning(corpus, counts[flag]):
             console.say(warning)
+
+
+def _saving(args: Namespace) -> str:
+    times = {
+        f"every {args.save_interval or 0:,} steps": args.save_interval,
+        "at each best validation": args.keep_best,
+        "on Ctrl-C": saves_on_ctrl_c(args),
+        f"on {args.exit_signal.name}": args.exit_signal_handler,
+    }
+    earlier = ", ".join(filter(times.get, times))
+    text = f"to {args.save}, {earlier + ' and ' if earlier else ''}at the end"
+    if args.keep_last:
+        text += f"; keeps the last {args.keep_last}" + " and the best" * args.keep_best
+    return text if args.save_interval else f"{text}; --save-interval N saves every N steps too"
 
 
 def _weights(args: Namespace, start: Start) -> str:

@@ -1,4 +1,4 @@
-"""Letting a run decide where a checkpoint is written, and when it counts. Inert outside the two contexts."""
+"""Letting a run decide when and where a checkpoint is written, and when it counts. Inert outside the contexts."""
 
 import contextlib
 import functools
@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron.training import training
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from mindspeed_llm.patching import Patch
 
+type StepEnder = Callable[[Callable[[], bool], Callable[[], None]], bool]
+
+_enders: list[StepEnder] = []
 _savers: list[Callable[..., None]] = []
 _holds: list[dict[Path, io.BytesIO]] = []
 
@@ -34,6 +38,19 @@ def holding_shards(*, enabled: bool) -> Iterator[dict[Path, io.BytesIO]]:
         yield held
     finally:
         _holds.clear()
+
+
+@contextlib.contextmanager
+def ending_steps_through(ender: StepEnder) -> Iterator[None]:
+    """After each step and its validation, it says whether to exit.
+
+    It gets Megatron's function, which makes any save that is due and says the same, and a function that saves.
+    """
+    _enders.append(ender)
+    try:
+        yield
+    finally:
+        _enders.pop()
 
 
 class _OpenForGood(io.BytesIO):
@@ -60,6 +77,23 @@ def _through_the_saver(original: Callable[..., None]) -> Callable[..., None]:
         return _savers[-1](functools.partial(original, iteration, model, *args, **kwargs), iteration, model, on_saved)
 
     return save_checkpoint
+
+
+def _through_the_enders(original: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(original)
+    def checkpoint_and_decide_exit(*args: Any, **kwargs: Any) -> bool:
+        def save() -> None:
+            model, optimizer, scheduler, iteration, operations, context, data = args
+            training.save_checkpoint_and_time(
+                iteration, model, optimizer, scheduler, operations, context, train_data_iterator=data, **kwargs
+            )
+
+        decide = functools.partial(original, *args, **kwargs)
+        for ender in _enders:
+            decide = functools.partial(ender, decide, save)
+        return decide()
+
+    return checkpoint_and_decide_exit
 
 
 def _writing_to_memory(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,6 +124,16 @@ PATCHES = (
         signature="iteration, model, ...",
         why="Megatron writes checkpoints and their tracker in place, so a crash can spoil one or hide them all.",
         until="Megatron saves atomically, with checksums, and on hosts that share no storage.",
+    ),
+    Patch(
+        name="save-when-asked",
+        target="megatron.training.training:checkpoint_and_decide_exit",
+        action="wrap",
+        using=_through_the_enders,
+        signature="model, optimizer, opt_param_scheduler, iteration, num_floating_point_operations_so_far, "
+        "checkpointing_context, train_data_iterator, callback_manager",
+        why="Megatron saves at intervals and when it exits, so a validation cannot have its step saved as the best.",
+        until="A callback can ask for a save.",
     ),
     Patch(
         name="save-to-memory",
