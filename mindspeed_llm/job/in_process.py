@@ -17,7 +17,7 @@ from mindspeed_llm.data import records
 from mindspeed_llm.digests import default_cache_folder
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.model import LanguageModel
-from mindspeed_llm.job import export, isolation, loading, running
+from mindspeed_llm.job import comparing, export, isolation, loading, running
 from mindspeed_llm.job.config import Given, JobConfig
 from mindspeed_llm.job.environment import Cluster, Environment, host_group_of
 from mindspeed_llm.job.resolver import resolve
@@ -108,6 +108,17 @@ def load(config: JobConfig) -> LanguageModel:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return loading.resolve_together(config).build()
     return loading.resolve_model(config, Environment(console.note)).build()
+
+
+def compare(config: JobConfig, data: Mapping[str, object]) -> list[Row]:
+    """Like a training job, it has a layout of its own."""
+    with isolation.as_a_rank(), isolation.own_megatron():
+        with loading.together(config) as environment:
+            job = comparing.resolve(_with_records(config, data), environment)
+        rows = comparing.run(job)
+        if "json" in config.given and console.is_speaker():
+            print(*map(console.json_line, rows), sep="", end="", flush=True)
+    return rows
 
 
 def export_model(config: JobConfig) -> Path:

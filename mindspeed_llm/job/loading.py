@@ -46,7 +46,7 @@ from mindspeed_llm.job.config import JobConfig
 from mindspeed_llm.job.environment import Environment, host_group_of
 from mindspeed_llm.job.megatron_errors import refusals_as_errors, validate
 from mindspeed_llm.job.options import TEMPLATE_FLAGS
-from mindspeed_llm.job.prompts import Prompt, decoding_of, given_prompts
+from mindspeed_llm.job.prompts import GivenPrompt, decoding_of, given_prompts
 from mindspeed_llm.job.tasks import LocalTasks
 from mindspeed_llm.models.gpt import model_config
 from mindspeed_llm.models.rope import context_length
@@ -58,10 +58,10 @@ _TYPICAL_LENGTH = 512  # For weighing the stages: few texts fill a long context.
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What the command is to do with the model. Each prompt has the words that name it in a message."""
+    """What the command is to do with the model."""
 
     decodings: Mapping[str, Decoding] = field(default_factory=dict)
-    prompts: Sequence[tuple[str, Prompt]] = ()
+    prompts: Sequence[GivenPrompt] = ()
     local_tasks: LocalTasks | None = None
 
 
