@@ -39,6 +39,7 @@ from mindspeed_llm.job import (
     resume,
     revisions,
     stages,
+    vocabulary,
     weight_sources,
 )
 from mindspeed_llm.job.arguments import Arguments
@@ -152,11 +153,12 @@ def _resolve_model(config: JobConfig, environment: Environment) -> ResolvedModel
     adapter = _settle_model(arguments, start, hf_model, loaded)
     weight_sources.check(arguments, start, adapter, has_unseen_weights=has_unseen_weights)
     encoder, tokenizer_size = environment.tokenizer(arguments, start)
+    adapter, new_rows = vocabulary.settle(arguments, start, hf_model, encoder, adapter, loaded)
     model_flags.settle_vocabulary(arguments, tokenizer_size, start.rank_files)
     stages.settle_split(arguments, min(args.seq_length, _TYPICAL_LENGTH), updates_weights=False)
 
     if environment.reads_files:
-        weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False)
+        weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=False, rows=new_rows)
         weights = _with_stored(args, weights, start, loaded)
     else:
         weights = resolver.unread_weights(arguments, start, adapter)

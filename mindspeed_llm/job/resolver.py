@@ -34,6 +34,7 @@ from mindspeed_llm.job import (
     stages,
     terminators,
     training_flags,
+    vocabulary,
     weight_sources,
 )
 from mindspeed_llm.job.arguments import Arguments
@@ -117,6 +118,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     if trains and hf_model and hf_model.asks_for_balance_loss and not arguments.given("moe_aux_loss_coeff"):
         arguments.tell("note: the config's router_aux_loss_coef is not applied. --moe-aux-loss-coeff adds Megatron's.")
     encoder, tokenizer_size = environment.tokenizer(arguments, start)
+    adapter, new_rows = vocabulary.settle(arguments, start, hf_model, encoder, adapter, loaded)
     model_flags.settle_vocabulary(arguments, tokenizer_size, start.rank_files)
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
 
@@ -124,10 +126,10 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
         data = job_data.prepare(
             arguments, sources, encoder, trains=trains, continued=start.record if start.continues else None
         )
-        weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains)
+        weights = weight_sources.plan_weights(arguments, start, hf_model, adapter, loaded, trains=trains, rows=new_rows)
         weights = replace(weights, is_read_once=bool(weights.initial or weights.reference))
         if trains and adapter and weights.initial:
-            terminators.warn_if_untrained(arguments, weights.initial, encoder, _terminators(data))
+            terminators.warn_if_untrained(arguments, weights.initial, encoder, _terminators(data), adapter)
     else:
         data, weights = job_data.assumed(arguments, trains=trains), unread_weights(arguments, start, adapter)
     if weights.initial is not None:
@@ -224,7 +226,7 @@ def _record(
         data={flag: corpus.identity() for flag, corpus in data.corpora.items()} if has_read else earlier.data,
         origin=hf_model.digest() if hf_model and begins_here else earlier.origin,
         adapter=asdict(weights.adapter) if weights.adapter else None,
-        base=reference_to(base) if base else None,
+        base=reference_to(base, weights.new_rows) if base else None,
         carried_from=earlier.carried_from or _carried_from(weights),
         hf_files=earlier.hf_files or (hf_model.config_files() if hf_model else {}),
         revisions=environment.hub.revisions(),

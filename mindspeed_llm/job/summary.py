@@ -70,7 +70,7 @@ def _weights(args: Namespace, start: Start) -> str:
 
 def _adapters(adapter: AdapterSettings) -> str:
     text = f"rank {adapter.rank}, alpha {adapter.alpha:g}, dropout {adapter.dropout:g}, on {' '.join(adapter.targets)}"
-    return text + (", over a 4-bit base" if adapter.quantization else "")
+    return ", ".join([text, *adapter.variations(), *["over a 4-bit base"] * bool(adapter.quantization)])
 
 
 def _unit(pairs: bool) -> str:
