@@ -65,7 +65,7 @@ _OUR_FEATURES = (
     Feature(
         "training",
         lambda args: not args.skip_train,
-        allow_list.OPTIMIZATION
+        allow_list.OPTIMIZATION.union(options.LoraPlusOptions.names())
         | allow_list.names(
             "hidden_dropout attention_dropout lora_dropout eval_at_start keep_best early_stopping_patience"
         ),
@@ -75,7 +75,9 @@ _OUR_FEATURES = (
 
 _ON_DATA = allow_list.names(
     "global_batch_size eod_mask_loss eval_interval eval_samples sample_tokens loss_per_micro_batch device_graphs"
-).union(options.CheckpointOptions.names(), *(each.names() for each in options.FOR_SAMPLES))
+).union(
+    options.CheckpointOptions.names(), options.TrackerOptions.names(), *(each.names() for each in options.FOR_SAMPLES)
+)
 
 
 def switches_off(args: Namespace) -> dict[str, str]:

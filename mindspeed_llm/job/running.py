@@ -13,7 +13,7 @@ from mindspeed_llm import console, logs
 from mindspeed_llm.checkpoint import base_tokenizer
 from mindspeed_llm.checkpoint.saving import Saver
 from mindspeed_llm.errors import UserError, lack_of_space
-from mindspeed_llm.job import job_file, sample_flags
+from mindspeed_llm.job import job_file, sample_flags, tracker_flags
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.megatron_errors import failures_explained
 from mindspeed_llm.job.resolver import ResolvedJob
@@ -69,6 +69,7 @@ def run(resolved: ResolvedJob, job: Job) -> None:
             own.append(resolved.best)
             stack.enter_context(ending_steps_through(resolved.best.end_step))
         with (
+            tracker_flags.tracking(resolved.arguments, job, resolved.length.first_iteration),
             failures_explained(args),
             guarding_logs(args),
             resolved.arguments.around_run(),

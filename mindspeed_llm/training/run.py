@@ -35,6 +35,7 @@ from mindspeed_llm.training.graphs.trial import GraphTrial
 from mindspeed_llm.training.guards import FiniteSteps
 from mindspeed_llm.training.listeners import RecordListener, listening
 from mindspeed_llm.training.metrics import EvaluationResult, TrainingMetrics
+from mindspeed_llm.training.optimizer import groups
 from mindspeed_llm.training.optimizer.one_pass import OnePassAdam
 from mindspeed_llm.training.optimizer.zeroing import LazyZeroing
 from mindspeed_llm.training.providers import EvaluationData, SampleData, TrainingData
@@ -73,6 +74,7 @@ class Job:
         model.extra_checkpoint_metadata = record.as_metadata()
         model.pre_wrap_hooks += [weights.install, functools.partial(_seed_by_context_rank, args.seed)]
         model.pre_wrap_hooks.append(lean_layers.install)
+        model.pre_wrap_hooks.append(functools.partial(groups.mark, args))
         sharding = [PlainCheckpoints()] if args.use_torch_fsdp2 or args.use_megatron_fsdp else []
         model.pre_wrap_hooks += [each.note_places for each in sharding]
         run_config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
