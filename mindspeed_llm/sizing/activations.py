@@ -127,5 +127,15 @@ class Activations:
         staying = mlp + 2 * stream * self._run.has_hidden_dropout
         if self._adapter is not None:
             staying += batch.bytes(len(self._adapter.targets) * self._adapter.rank)
+        if self._adapter is not None and self._adapter.dora:
+            staying += _kept_by_dora(layer, self._adapter, batch)
         offloaded = outside_mlp if savings.swaps else savings.swaps_output * layer.mixer.output_bytes(batch)
         return _LayerSize(staying + outside_mlp - offloaded, offloaded, in_backward)
+
+
+def _kept_by_dora(layer: Layer, adapter: AdapterSettings, batch: MicroBatch) -> float:
+    """Each adapted linear keeps its output, and the MLP its activation."""
+    adapted = [each for each in layer.parameters() if not set(each.projections).isdisjoint(adapter.targets)]
+    outputs = sum(sum(each.parts) / (batch.tensor_ranks if each.split_axis == 0 else 1) for each in adapted)
+    inputs = sum((each.columns or 0) / batch.tensor_ranks for each in adapted if each.module == "linear_fc2")
+    return batch.bytes(outputs + inputs)
