@@ -1,4 +1,4 @@
-"""Training, exporting and loading models from Python.
+"""Training, comparing, exporting and loading models from Python.
 
 Each function takes its command's flags, as keywords or as words: `load(hf_model=name, bf16=True)`. Under torchrun every
 rank makes each call. Bad input raises `UserError`.
@@ -20,7 +20,7 @@ from mindspeed_llm.job.parsing import parse
 if TYPE_CHECKING:
     from mindspeed_llm.inference.model import LanguageModel
 
-__all__ = ["Result", "export", "finetune", "load", "pretrain"]
+__all__ = ["Result", "compare", "export", "finetune", "load", "pretrain"]
 
 type Records = Iterable[Mapping[str, object] | str]
 
@@ -62,6 +62,16 @@ def finetune(
     return _train("finetune", flags, options, {"data": data, "valid_data": valid_data}, callbacks)
 
 
+def compare(*flags: object, data: Records | None = None, **options: object) -> Result:
+    """A fine-tune beside its base, on `data`, or else on what its run held out. The result has only `metrics`."""
+    records, entries = _with_records(flags, options, {"data": data})
+    with quiet.prints_held_back(enabled=not _prepare("compare", entries).verbose):
+        from mindspeed_llm.compat.dialect import config_of
+        from mindspeed_llm.job import in_process
+
+        return Result(in_process.compare(config_of("compare", entries), records), None)
+
+
 def export(*flags: object, **options: object) -> Result:
     config = parse("export", _entries(flags, options), export_parser())
     with quiet.prints_held_back(enabled="verbose" not in config.given):
@@ -87,13 +97,7 @@ def _train(
     data: Mapping[str, Records | None],
     callbacks: Sequence[object],
 ) -> Result:
-    records = {name: each for name, each in data.items() if each is not None}
-    places = {f"{name}_path": ["records"] for name in records}  # For now, so that they override a file's.
-    entries = _entries(flags, {**options, **places})
-    for name in records:
-        flag = f"--{name.replace('_', '-')}-path"
-        if options.get(f"{name}_path") is not None or any(each.name == flag for each in entries):
-            raise UserError(f"{name} and {name}_path both name the data. Leave one out.")
+    records, entries = _with_records(flags, options, data)
     if not isinstance(callbacks, list | tuple):
         raise UserError("callbacks takes a list. Put brackets round it.")
     with quiet.prints_held_back(enabled=not _prepare(command, entries).verbose):
@@ -101,6 +105,19 @@ def _train(
         from mindspeed_llm.job import in_process
 
         return Result(*in_process.train(config_of(command, entries), records, callbacks))
+
+
+def _with_records(
+    flags: Sequence[object], options: Mapping[str, object], data: Mapping[str, Records | None]
+) -> tuple[dict[str, Records], list[Entry]]:
+    records = {name: each for name, each in data.items() if each is not None}
+    places = {f"{name}_path": ["records"] for name in records}  # For now, so that they override a file's.
+    entries = _entries(flags, {**options, **places})
+    for name in records:
+        flag = f"--{name.replace('_', '-')}-path"
+        if options.get(f"{name}_path") is not None or any(each.name == flag for each in entries):
+            raise UserError(f"{name} and {name}_path both name the data. Leave one out.")
+    return records, entries
 
 
 def _entries(flags: Sequence[object], options: Mapping[str, object]) -> list[Entry]:

@@ -10,8 +10,9 @@ import pytest
 import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.nn.functional import logsigmoid
 
-from tests.support import families, tuning
+from tests.support import families, peft_features, tuning
 from tests.support.commands import (
     EP2,
     PP2,
@@ -28,6 +29,7 @@ from tests.support.commands import (
     saved_tensors,
     succeed,
 )
+from tests.test_adapter_features import DORA, KINDS, LOOSENED, TABLES, TIED
 from tests.test_finetune import PAIRS, assert_follows, trl_loss
 
 STEPS, RATE = 3, 0.5
@@ -53,9 +55,33 @@ def job(data):
     return *data, *RUN, "--split", "100,0,0", "--epochs", STEPS
 
 
+def descend(policy, loss_of):
+    """The losses, one more than the steps, and the gradients' norms."""
+    parameters = [each for each in policy.parameters() if each.requires_grad]
+    optimizer, losses, norms = torch.optim.SGD(parameters, lr=RATE), [], []
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        (loss := loss_of(policy)).backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1e9).item())
+        optimizer.step()
+    return [*losses, loss_of(policy).item()], norms
+
+
+def preferences(model):
+    """For each pair, how much likelier the chosen reply is. A reply runs to the end of the text."""
+
+    def log_prob(pair, side):
+        ids, labels = tuning.ids_and_labels(pair["prompt"] + pair[side])
+        labels[0, -1] = ids[0, -1]
+        return -torch.nn.functional.cross_entropy(model(ids).logits[0, :-1].double(), labels[0, 1:], reduction="sum")
+
+    return torch.stack([log_prob(pair, "chosen") - log_prob(pair, "rejected") for pair in PAIRS])
+
+
 @pytest.fixture(scope="module")
 def trl(chat_llama, tmp_path_factory):
-    """Given adapters and no reference, TRL copies them. Its losses, one more than the steps; norms; and adapters."""
+    """Given adapters and no reference, TRL copies them. Returns its losses, norms and adapters."""
 
     @functools.cache
     def train(adapter, quantized=False):
@@ -65,15 +91,8 @@ def trl(chat_llama, tmp_path_factory):
         for name, values in exact.items() if quantized else ():  # TRL has moved them to bf16.
             policy.get_parameter(name).data = values.clone()
             policy.get_parameter(name.replace(".default", ".ref")).data = values.clone()
-        parameters = [policy.get_parameter(name) for name in exact]
-        optimizer, losses, norms = torch.optim.SGD(parameters, lr=RATE), [], []
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            (loss := loss_of(policy)).backward()
-            losses.append(loss.item())
-            norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1e9).item())
-            optimizer.step()
-        return [*losses, loss_of(policy).item()], norms, get_peft_model_state_dict(policy, save_embedding_layers=False)
+        losses, norms = descend(policy, loss_of)
+        return losses, norms, get_peft_model_state_dict(policy, save_embedding_layers=False)
 
     return train
 
@@ -112,6 +131,19 @@ def test_the_copy_survives_a_resume_in_another_layout_and_is_evaluated_with(adap
     assert evaluate("--load", tmp_path, *data)["loss"] == pytest.approx(losses[-1], abs=1e-5)
     anew = finetune("--load", tmp_path, "--finetune", *job, *START, "--exit-interval", 1)
     assert anew.series("loss") == pytest.approx([math.log(2)], abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [DORA, TIED, swept(TABLES), swept(LOOSENED)])
+def test_the_copy_has_all_that_is_trained(chat_llama, job, tmp_path, kind):
+    """Against PEFT in plain PyTorch, since TRL takes neither trained rows nor LoRA on the head."""
+    adapter = peft_features.save_adapter(tuning.load(chat_llama), tmp_path / "start", **KINDS[kind][1])
+    command = ("--lora-load", adapter, *job, *START, "--save", tmp_path / "out")
+    run = joined(finetune(*command, "--exit-interval", 2, *PP2, ranks=2), finetune(*command, *TP2, ranks=2))
+    policy = tuning.load(chat_llama, adapter)
+    at_first = preferences(policy).detach()
+    losses, norms = descend(policy, lambda model: -logsigmoid(0.1 * (preferences(model) - at_first)).mean())
+    assert run.series("loss") == pytest.approx(losses[:STEPS], rel=0, abs=1e-5)
+    assert run.series("grad_norm") == pytest.approx(norms, rel=1e-5)
 
 
 def test_the_default_is_the_base_and_keeps_no_copy(adapter, data, job, tmp_path):

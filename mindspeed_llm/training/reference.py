@@ -80,7 +80,7 @@ def _save_with_adapters(stage: AdaptedGPTModel) -> None:
     ) -> ShardedStateDict:
         return own(prefix, sharded_offsets, metadata) | _entries(stage, metadata)
 
-    vars(stage)["sharded_state_dict"] = sharded_state_dict
+    stage.sharded_state_dict = sharded_state_dict  # type: ignore[method-assign]
 
 
 def _load(stages: list[AdaptedGPTModel], path: Path) -> None:
