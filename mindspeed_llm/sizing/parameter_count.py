@@ -20,7 +20,7 @@ class Holding(NamedTuple):
     is_trained: bool
     is_quantized: bool
     is_experts: bool
-    parameter: Parameter | None = None  # None for adapters' factors.
+    parameter: Parameter | None = None  # None for the adapters of layers.
 
 
 class ParameterCount:
@@ -78,9 +78,11 @@ class ParameterCount:
             is_trained = self._adapter is None and not parameter.is_frozen
             yield Holding(size * count, size * stacked, is_trained, is_quantized, is_experts, parameter)
             if factors := self._trained(parameter, size, ranks):
-                yield Holding(factors * count, 0, True, False, is_experts)
+                is_own = parameter.name in (EMBEDDING, HEAD) or parameter.name in self._whole
+                yield Holding(factors * count, 0, True, False, is_experts, parameter if is_own else None)
         if layout.stages == 1 and self._has_own_tied_head:
-            yield Holding(self._of_table(LM_HEAD, vocabulary_rows // layout.tensor), 0, True, False, False)
+            size = self._of_table(LM_HEAD, vocabulary_rows // layout.tensor)
+            yield Holding(size, 0, True, False, False, self._architecture.head)
 
     def _trained(self, parameter: Parameter, size: int, ranks: int) -> int:
         """Beside adapters, of a rank's part of that size. A whole module's base values are kept too."""
