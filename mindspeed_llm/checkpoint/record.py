@@ -79,6 +79,7 @@ class RunRecord:
         revisions: The commit that each name on a hub stood for, under keys such as `model owner/name`.
         started_from: The Hugging Face model that the first of `runs` began with, for the model card.
         runs: The runs that led to these weights, this one last, for the model card.
+        new_rows: The tokens that `origin` lacks, each with the old ones whose rows it started from, for `compare`.
     """
 
     format_version: int = FORMAT_VERSION
@@ -99,6 +100,7 @@ class RunRecord:
     revisions: dict[str, str] = field(default_factory=dict)
     started_from: str | None = None
     runs: list[Run] = field(default_factory=list)
+    new_rows: dict[int, list[int]] = field(default_factory=dict)
 
     def as_metadata(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}

@@ -232,6 +232,7 @@ def _record(
         revisions=environment.hub.revisions(),
         started_from=lineage.started_from(start, hf_model),
         runs=lineage.runs(start, arguments.args.stage, data.corpora),
+        new_rows=earlier.new_rows | {id: list(pieces) for id, pieces in weights.new_rows.items()},
     )
     if has_read and start.continues and start.checkpoint and start.record:
         updated = older_runs.comparable(arguments, start.record, record, data.corpora, hf_model)
