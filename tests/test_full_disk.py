@@ -7,8 +7,6 @@ import errno
 import json
 import os
 import resource
-import sys
-import types
 from pathlib import Path
 
 import modelscope_hub._download
@@ -175,11 +173,8 @@ def test_half_a_line_of_metrics_is_taken_back(tmp_path):
 
 
 @pytest.mark.long
-def test_traces_dumps_and_trackers_leave_the_run_alone(llama, corpus, tmp_path):
+def test_traces_and_dumps_leave_the_run_alone(llama, corpus, tmp_path):
     def fill():
-        config = types.SimpleNamespace(update=lambda *_, **__: None)
-        sys.modules["wandb"] = wandb = types.ModuleType("wandb")
-        vars(wandb).update(init=lambda **_: None, log=over_quota, finish=over_quota, config=config)
         torch.profiler.profile.export_chrome_trace = over_quota
         at_step(1, lambda _: (tmp_path / "routes" / "router_trace_rank0.jsonl").unlink())()
         at_step(1, lambda _: (tmp_path / "routes" / "router_trace_rank0.jsonl").symlink_to("/dev/full"))()
@@ -188,7 +183,6 @@ def test_traces_dumps_and_trackers_leave_the_run_alone(llama, corpus, tmp_path):
     for name in ("wgrads", "configs"):
         (tmp_path / "run" / name).touch()  # In the way of a folder.
     logs = {
-        "--wandb-project": ("--wandb-project", "p", "--wandb-exp-name", "e"),
         "--profile": ("--profile", "--profile-step-start", 1, "--profile-step-end", 2),
         "--config-logger-dir": ("--config-logger-dir", tmp_path / "run" / "configs" / "inside"),
         "a dump of tensors": ("--save-wgrads-interval", 1),

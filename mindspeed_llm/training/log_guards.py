@@ -55,8 +55,6 @@ def _targets(args: Namespace) -> Iterator[tuple[str, Wrapper]]:
     if args.log_progress:
         yield "megatron.training.utils.log_utils:append_to_progress_log", _whole_lines
         yield "megatron.training.training:get_start_time_from_progress_log", _or_this_start
-    if args.wandb_project:
-        yield "megatron.training.global_vars:_set_wandb_writer", _with_optional_wandb
     if args.profile:
         yield "torch.profiler.profiler:profile._trace_ready", _optional("--profile's trace")
     if args.record_memory_history:
@@ -134,22 +132,3 @@ def _or_this_start(original: Function) -> Function:
             return began, get_train_state().resume_num_floating_point_operations
 
     return get_start_time_from_progress_log
-
-
-class _OptionalWandb:
-    def __init__(self, module: object) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> object:
-        value = getattr(self._module, name)
-        return _optional("--wandb-project's log")(value) if name in ("log", "finish") else value
-
-
-def _with_optional_wandb(original: Function) -> Function:
-    @functools.wraps(original)
-    def _set_wandb_writer(args: Namespace) -> None:
-        _optional("--wandb-project's log")(original)(args)
-        if (writer := global_vars._GLOBAL_WANDB_WRITER) is not None:
-            global_vars._GLOBAL_WANDB_WRITER = _OptionalWandb(writer)
-
-    return _set_wandb_writer

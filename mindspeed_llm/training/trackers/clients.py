@@ -71,7 +71,7 @@ class Wandb(Client):
 
 class SwanLab(Client):
     module = requirement = "swanlab"
-    project_variable = "SWANLAB_PROJ_NAME"
+    project_variable = "SWANLAB_PROJECT_NAME"
 
     def __init__(self, run: Run) -> None:
         import swanlab

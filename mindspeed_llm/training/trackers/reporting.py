@@ -44,7 +44,7 @@ class _Trackers(RecordListener):
         self._sample_numbers: dict[object, int] = {}
 
     def take_record(self, record: Mapping[str, object]) -> None:
-        scalars = {key: value for key, value in record.items() if isinstance(value, int | float)}
+        scalars = {key: float(value) for key, value in record.items() if isinstance(value, int | float)}
         row = Row(int(scalars.pop("iteration", 0)), time.time(), scalars)
         if "prompt" in record:
             number = self._sample_numbers.setdefault(record["prompt"], len(self._sample_numbers) + 1)
