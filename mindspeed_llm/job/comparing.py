@@ -1,10 +1,12 @@
 """`compare`: a fine-tune and its base, on the same held-out samples."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from mindspeed_llm.checkpoint import new_rows
 from mindspeed_llm.checkpoint.record import Checkpoint
 from mindspeed_llm.checkpoint.sources import Weights, open_base
 from mindspeed_llm.data.samples import Samples
@@ -13,12 +15,14 @@ from mindspeed_llm.hf.loading import HfWeights
 from mindspeed_llm.inference import comparison
 from mindspeed_llm.inference.comparison import Measured
 from mindspeed_llm.inference.decoding import Decoding
+from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.job import held_out, isolation, loading
 from mindspeed_llm.job.config import JobConfig
 from mindspeed_llm.job.environment import Environment
 from mindspeed_llm.job.loading import ResolvedModel
 from mindspeed_llm.job.megatron_errors import refusals_as_errors
 from mindspeed_llm.job.prompts import decoding_of
+from mindspeed_llm.models.adapted import AdaptedGPTModel
 from mindspeed_llm.models.gpt import model_config
 
 type Row = dict[str, object]
@@ -88,8 +92,10 @@ def _base_of(tuned: ResolvedModel, config: JobConfig, environment: Environment) 
     moved_to = options.base or options.hf_model
     if record and record.base:
         reference, moved_to = record.base, moved_to if record.base["kind"] == HfWeights.kind else options.base
+        rows = new_rows.in_reference(reference)
     elif record and record.origin and (location := record.started_from or moved_to):
         reference = {"kind": HfWeights.kind, "location": location, "digest": record.origin}
+        rows = record.new_rows
     elif record and record.origin:
         raise UserError(f"--load {options.load} does not say where its base is. Name that with --base.")
     else:
@@ -99,9 +105,8 @@ def _base_of(tuned: ResolvedModel, config: JobConfig, environment: Environment) 
         )
     if not environment.reads_files:
         return None
-    return _with_weights(
-        tuned, replace(tuned.weights, initial=open_base(reference, moved_to, vars(tuned.arguments.args)))
-    )
+    initial = open_base(reference, moved_to, vars(tuned.arguments.args))
+    return _with_weights(tuned, Weights(initial=initial, new_rows=rows))
 
 
 def _with_weights(model: ResolvedModel, weights: Weights) -> ResolvedModel:
@@ -113,21 +118,19 @@ def _with_weights(model: ResolvedModel, weights: Weights) -> ResolvedModel:
 def run(job: Comparison) -> list[Row]:
     """What `--json` prints: a row for each model, and then one for each answered record."""
     assert job.samples is not None
-    questions, measured = comparison.questions_of(job.samples, job.tuned.arguments.args.answers), {}
-    for resolved in filter(None, (job.tuned, job.base)):
-        model = resolved.build()
-        stop_tokens = model.chat_stop_tokens
-        if resolved is job.tuned:
-            measured[TUNED] = comparison.measure(model, job.samples, questions, job.decoding)
-        if resolved.adapter or resolved is job.base:
-            with contextlib.ExitStack() as switched_off:
-                for stage in model.pipeline.stages if resolved.adapter else ():
-                    switched_off.enter_context(stage.without_adapters())
-                name = BASE_4BIT if resolved.adapter and resolved.adapter.quantization else BASE
-                measured[name] = comparison.measure(model, job.samples, questions, job.decoding)
-        model = stage = None
+    questions = comparison.questions_of(job.samples, job.tuned.arguments.args.answers)
+    measure = functools.partial(comparison.measure, samples=job.samples, questions=questions, decoding=job.decoding)
+    model = job.tuned.build()
+    stop_tokens, decode = model.chat_stop_tokens, model.prompts.encoder.decode
+    measured = {TUNED: measure(model)}
+    if adapter := job.tuned.adapter:
+        with _as_base(model):
+            measured[BASE_4BIT if adapter.quantization else BASE] = measure(model)
+    if job.base is not None:
+        del model
         isolation.free_memory()
-    decode = job.tuned.prompts.encoder.decode
+        with _as_base(model := job.base.build()):
+            measured[BASE] = measure(model)
     answers: list[Row] = [
         {
             "record": question.number,
@@ -138,6 +141,15 @@ def run(job: Comparison) -> list[Row]:
         for place, question in enumerate(questions)
     ]
     return [*_losses(measured), *answers]
+
+
+@contextlib.contextmanager
+def _as_base(model: LanguageModel) -> Iterator[None]:
+    with contextlib.ExitStack() as switched_off:
+        for stage in model.pipeline.stages:
+            if isinstance(stage, AdaptedGPTModel):
+                switched_off.enter_context(stage.without_adapters())
+        yield
 
 
 def _losses(measured: Mapping[str, Measured]) -> Iterator[Row]:
