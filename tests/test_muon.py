@@ -164,6 +164,7 @@ def with_adam(folder):
 def test_stacked_experts_equal_megatrons_own_through_a_resume_with_expert_parallelism(family_model, corpus, tmp_path):
     job = (*families.flags(family_model("qwen3_moe")), "--data-path", corpus, *TEXT, *MUON, "--moe-router-skip-muon")
     job += ("--moe-aux-loss-coeff", 0, "--train-iters", 3)
+    job += ("--muon-scale-mode", "unit_rms_norm", "--muon-extra-scale-factor", 5)  # It depends on both sides' lengths.
     expected = pretrain(*job, "--no-fast-path", "--save", tmp_path / "own")  # A matrix, and a module, for each expert.
     first = pretrain(*job, *TP2, "--save", tmp_path / "stacked", "--exit-interval", 2, ranks=2)
     second = pretrain(*job, *EP2, "--save", tmp_path / "stacked", ranks=2)

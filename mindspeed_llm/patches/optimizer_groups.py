@@ -63,9 +63,9 @@ def _expert_by_expert(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return orthogonalize
 
 
-class _Broadcasts(list[dist.Work]):
+class _Broadcasts(list[dist.Work | None]):
     def wait(self) -> None:
-        for work in self:
+        for work in filter(None, self):
             work.wait()
 
 
