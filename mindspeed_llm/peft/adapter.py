@@ -153,9 +153,7 @@ class Adapter(torch.nn.Module):
         if not self.enabled:
             return None
         dropout = self._settings.dropout if self.training else 0
-        return self.factors(self._draw_mask(x, dropout) if dropout else None, dropout)
-
-    def factors(self, kept: Tensor | None = None, dropout: float = 0) -> Factors:
+        kept = self._draw_mask(x, dropout) if dropout else None
         parameters, magnitudes = cast(list[Tensor], [self._parameters[name] for name in self._names]), None
         if self._magnitudes:
             lengths = cast(list[Tensor], [self._parameters[name] for name in self._magnitudes])

@@ -36,10 +36,13 @@ def inverse_norms(factors: Factors, magnitudes: Magnitudes, weight: Tensor, grou
 def prepare(adapter: Adapter, weight: Tensor, group: dist.ProcessGroup | None, *, is_fresh: bool) -> None:
     """Fresh magnitudes are the rows' own lengths."""
     adapter.squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square_()
-    if is_fresh and (magnitudes := (factors := adapter.factors()).magnitudes):
-        lengths = inverse_norms(factors, magnitudes, weight, group).reciprocal_().nan_to_num_(0, 0)
-        for each, own in zip(magnitudes.parameters, _by_projection(lengths, magnitudes), strict=True):
-            each.copy_(own)
+    if not is_fresh:
+        return
+    was_training = adapter.training
+    factors = adapter.eval()(weight)  # Without dropout they do not depend on the input.
+    adapter.train(was_training)
+    lengths = inverse_norms(factors, factors.magnitudes, weight, group).reciprocal_().nan_to_num_(0, 0)
+    device.current().copy_all(factors.magnitudes.parameters, _by_projection(lengths, factors.magnitudes))
 
 
 def gains(magnitudes: Magnitudes, inverses: Tensor) -> Tensor:

@@ -43,7 +43,10 @@ class _Adapted:
     ) -> Tensor:
         overlap = Overlap.of(self) if self.may_overlap else None
         exchange = Exchange(tp_group, sequence_parallel, allreduce_dgrad, overlap)
-        return self._through(input, self._matmul(input, weight, bias, exchange))
+        matmul = self._matmul(input, weight, bias, exchange)
+        if not self.config.adapter.dora:
+            return _AdaptedLinear.apply(input, matmul, *matmul.tracked())
+        return self._through(input, matmul)
 
     @property
     def column_group(self) -> ProcessGroup | None:
