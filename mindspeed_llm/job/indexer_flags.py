@@ -83,7 +83,7 @@ def settle_loss(arguments: Arguments, start: Start, adapter: AdapterSettings | N
     args = arguments.args
     if not args.indexer:
         return
-    obstacle = "adapters" if adapter else trains and objectives.of(args).reads_pairs and f"--stage {args.stage}"
+    obstacle = "adapters" if adapter else trains and not objectives.of(args).predicts_tokens and f"--stage {args.stage}"
     if trains and obstacle and args.indexer_loss_coeff:
         raise UserError(f"--indexer-loss-coeff does not work with {obstacle}: the indexer is frozen. Leave it out.")
     if obstacle or not trains:

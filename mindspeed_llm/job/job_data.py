@@ -76,7 +76,7 @@ def prepare(
         for flag, corpus in data.corpora.items():
             data.samples[flag] = sample_flags.samples_of(sources[flag].flag, corpus, args.seq_length, objective)
         data.rows = sample_rows.rows_of(arguments, data.corpora, data.samples, trains=trains)
-        data.per_epoch = len(data.rows.get(Split.train, ()))
+        data.per_epoch = objective.samples_per_epoch(args, len(data.rows.get(Split.train, ())))
     elif trains:
         data.per_epoch = data_flags.split_text(arguments, data.corpora)
         data.held_out_samples = data_flags.held_out_samples(arguments)

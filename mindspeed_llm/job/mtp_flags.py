@@ -33,7 +33,9 @@ def before_the_model(arguments: Arguments, start: Start, hf_model: HfModel | Non
 
 def settle(arguments: Arguments, start: Start, *, trains: bool, has_adapters: bool) -> None:
     args, asked = arguments.args, arguments.config.given.get("mtp_num_layers")
-    obstacle = "adapters" if has_adapters else trains and objectives.of(args).reads_pairs and f"--stage {args.stage}"
+    obstacle = (
+        "adapters" if has_adapters else trains and not objectives.of(args).predicts_tokens and f"--stage {args.stage}"
+    )
     if trains and asked and asked.value and obstacle:
         raise UserError(f"--mtp-num-layers does not work with {obstacle}. Leave it out.")
     is_declined = bool(asked and not asked.value)

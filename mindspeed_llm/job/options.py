@@ -344,7 +344,7 @@ FOR_TEXT: Groups = (
     MemoryOptions,
     OverlapOptions,
 )
-FOR_SAMPLES: Groups = (SampleOptions, *(each.options for each in OBJECTIVES.values() if each.options))
+FOR_SAMPLES: Groups = (SampleOptions, *dict.fromkeys(group for each in OBJECTIVES.values() for group in each.groups))
 # And what only some of them take.
 BY_COMMAND: dict[str, Groups] = {
     "evaluate": (TaskOptions,),

@@ -33,8 +33,11 @@ def _megatrons() -> ArgumentParser:
 
 def model_parser(command: str) -> ArgumentParser:
     parser = ArgumentParser(f"mindspeed-llm {command}", parents=[_megatrons()], allow_abbrev=False)
-    for group in (*options.FOR_TEXT, *options.FOR_SAMPLES, *options.BY_COMMAND.get(command, ())):
+    for group in (*options.FOR_TEXT, *options.BY_COMMAND.get(command, ())):
         group.add_to(parser)
+    declared = {action.dest for action in parser._actions}
+    for group in options.FOR_SAMPLES:  # An objective may adopt a flag of Megatron's, or of decoding.
+        group.add_to(parser, only=set(group.names()) - declared)
     parser.set_defaults(**_WITHOUT_FLAGS)
     return parser
 

@@ -53,7 +53,8 @@ def refuse_for_objective(arguments: Arguments) -> None:
             raise UserError(f"{arguments.flag(name)} does not apply to {'text' if is_text else 'samples'}. {cure}.")
     for other in OBJECTIVES.values():
         for name in other.settings:
-            if arguments.given(name) and name not in objective.settings:
+            # Megatron's flags for its own GRPO have always passed, with a note.
+            if arguments.given(name) and name not in objective.settings and name not in TUNING:
                 raise UserError(
                     f"{arguments.flag(name)} would be ignored without --stage {other.name}. Add that, or leave it out."
                 )

@@ -25,12 +25,14 @@ _SCHEDULE = (
 )
 # Megatron takes these from the saved optimizer, whatever the flags say.
 _OPTIMIZER = ("optimizer", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
+# Every record has these. Those of later objectives are only in their own.
+_OF_DPO = OBJECTIVES["dpo"].defaults()
 _LOSS = (
     *("eod_mask_loss", "reset_attention_mask", "reset_position_ids"),
     *("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"),
     *("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_input_jitter_eps", "moe_token_dispatcher_type"),
     *("iterations_to_skip", "apply_wd_to_qk_layernorm", "loss_per_micro_batch"),
-    *objectives.defaults(),
+    *_OF_DPO,
 )
 # They are not inherited, and recorded only when set.
 _IF_SET = allow_list.OPTIMIZATION.difference(
@@ -48,7 +50,7 @@ _BATCH = ("global_batch_size", "step_batch_size_schedule")
 _INHERITED = (*_DATA_ORDER, *_SCHEDULE, *_OPTIMIZER, *_LOSS, "clip_grad", "ckpt_format", "qlora_save_dequantize")
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "world_size")
 # Older checkpoints lack these.
-_LATER = {"context_parallel_size": 1, "no_shuffle": False, "padded_samples": False} | objectives.defaults()
+_LATER = {"context_parallel_size": 1, "no_shuffle": False, "padded_samples": False} | _OF_DPO
 _LAYOUT_AND_CONTEXT = (*_LAYOUT, "context_parallel_size")
 _STATE = ("bf16", "fp16", "use_distributed_optimizer", "no_save_optim", "no_save_rng", "stage")
 
@@ -73,6 +75,7 @@ def training_of(arguments: Arguments) -> dict[str, Any]:
         *_LAYOUT,
         *_STATE,
         *_LATER,
+        *objectives.of(arguments.args).settings,
         *filter(_IF_SET.__contains__, arguments.changed()),
         *(name for name in STRETCHES if arguments.source(name) is Source.CHECKPOINT),
         *(name for name in _SPLITTING if getattr(arguments.args, name)),
@@ -200,8 +203,10 @@ def inherit(arguments: Arguments, start: Start) -> None:
                     f"{where} has --ckpt-format torch, which resumes only with {arguments.flag(name)} {stored[name]}. "
                     "With --finetune and another --save, its weights load in any layout."
                 )
-    if args.skip_train:
-        arguments.default({name: stored[name] for name in objectives.of(args).settings}, Source.CHECKPOINT)
+    objective = objectives.of(args)
+    if args.skip_train or start.continues:
+        own = [name for name in objective.settings if name in stored and name not in objective.given_again]
+        arguments.default({name: stored[name] for name in own}, Source.CHECKPOINT)
     if not start.continues:
         return
     arguments.default({name: stored[name] for name in _INHERITED}, Source.CHECKPOINT)
@@ -246,7 +251,8 @@ def check_same_run(arguments: Arguments, start: Start, new: RunRecord, *, has_re
     """Refuse to add to the checkpoints of another run, and say what a continued one will do differently."""
     if not start.continues or start.checkpoint is None or (old := start.record) is None:
         return
-    is_in_epochs = not objectives.of(arguments.args).reads_text
+    objective = objectives.of(arguments.args)
+    is_in_epochs = not objective.reads_text
     # Where an epoch ends depends on the batch size, but a mix runs through.
     keeps_batch = is_in_epochs and not any(each.get("weights") for each in old.data.values())
     differences = [
@@ -257,7 +263,7 @@ def check_same_run(arguments: Arguments, start: Start, new: RunRecord, *, has_re
     before, now = _LATER | _SPLITTING | old.training, _SPLITTING | new.training
     differences += [
         f"its --{name.replace('_', '-')} was {before[name]}"
-        for name in (*_DATA_ORDER, *_SPLITTING, *(["global_batch_size"] if keeps_batch else []))
+        for name in (*_DATA_ORDER, *_SPLITTING, *objective.fixed, *(["global_batch_size"] if keeps_batch else []))
         if _comparable(before[name]) != _comparable(now[name])
     ]
     if start.is_own_run and new.origin != old.origin:
@@ -291,7 +297,8 @@ def _note_changes(arguments: Arguments, old: RunRecord, new: RunRecord) -> None:
     schedule = _SCHEDULE if arguments.args.override_opt_param_scheduler else ()
     others = ("clip_grad", "global_batch_size", "hidden_dropout", "attention_dropout", "lora_dropout")
     rare = _IF_SET if old.format_version > 3 else _IF_SET.intersection(before)  # Earlier ones do not say.
-    for name in (*_LOSS, *_WEIGHTS_OF_LOSSES, *others, *schedule, *sorted(rare)):
+    own = [name for name in objectives.of(arguments.args).settings if name not in _LOSS]
+    for name in (*_LOSS, *own, *_WEIGHTS_OF_LOSSES, *others, *schedule, *sorted(rare)):
         if before.get(name) != now.get(name):
             was, value = (_in_words(each.get(name)) for each in (before, now))
             arguments.tell(f"note: {arguments.flag(name)} is now {value}, and was {was} in the checkpoint's record.")

@@ -69,11 +69,14 @@ def settle(
     indexer_flags.before_the_model(arguments, hf_model)
     model_flags.adopt_model(arguments, hf_model, start.checkpoint, start.rank_files)
     indexer_flags.settle_model(arguments, start, hf_model)
+    arguments.default(objectives.of(args).defaults())
     adapter = adapter_flags.settle_adapter(arguments, start, hf_model, loaded)
     mtp_flags.settle(arguments, start, trains=trains, has_adapters=adapter is not None)
     lr = objectives.of(args).default_lr(has_weights=has_weights, has_adapters=adapter is not None)
     _set_defaults(arguments, trains=trains, lr=lr)
     resume.inherit(arguments, start)
+    if trains:
+        _settle_batch(arguments)
     indexer_flags.settle_loss(arguments, start, adapter, trains=trains)
     sharding_flags.settle(arguments, start, trains=trains)
     if trains:
@@ -149,6 +152,23 @@ def _set_defaults(arguments: Arguments, *, trains: bool, lr: float) -> None:
         arguments.default({"global_batch_size": batch})
     if args.num_experts:
         _set_expert_defaults(arguments, trains=trains)
+
+
+def _settle_batch(arguments: Arguments) -> None:
+    args = arguments.args
+    if (batch := objectives.of(args).batch_size(args)) is None:
+        return
+    if arguments.given("global_batch_size") and args.global_batch_size != batch:
+        raise UserError(
+            f"{arguments.spelt('global_batch_size')} contradicts --stage {args.stage}, whose own flags make a step "
+            f"{batch} samples. Leave it out."
+        )
+    if batch % (ranks := args.micro_batch_size * layout.data_parallel_size(arguments)):
+        raise UserError(
+            f"--stage {args.stage}: a step's {batch} completions do not divide among {ranks} data-parallel "
+            "micro-batches. Change the prompts per step, or the group size."
+        )
+    args.global_batch_size, args._is_global_batch_size_explicitly_specified = batch, True
 
 
 def _set_expert_defaults(arguments: Arguments, *, trains: bool) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from mindspeed_llm.options import Options
@@ -10,7 +11,7 @@ from mindspeed_llm.options import Options
 if TYPE_CHECKING:
     from mindspeed_llm.training.step import ForwardStep
 
-type DataKind = Literal["text", "samples", "pairs"]
+type DataKind = Literal["text", "samples", "pairs", "prompts"]
 
 
 class Objective(ABC):
@@ -19,6 +20,10 @@ class Objective(ABC):
         name: The value of `--stage`, which checkpoints hold.
         options: Its own settings. A checkpoint records them, a resumed run and `evaluate` inherit them, and they are
             refused beside another objective.
+        shared_options: More of them, which other objectives have too.
+        fixed: Those that a resumed run may not change.
+        given_again: Those that are never inherited.
+        predicts_tokens: Its loss is the next token's cross-entropy, so MTP's and an indexer's losses can join it.
         has_reference: It also runs the model that the run started from, frozen.
         reference_setting: The one of its settings that chooses that model where there are adapters: `base`, or
             `start`, which has the starting adapters. Without such a setting, it is `start`.
@@ -30,6 +35,10 @@ class Objective(ABC):
     name: ClassVar[str]
     data: ClassVar[DataKind]
     options: ClassVar[type[Options] | None] = None
+    shared_options: ClassVar[tuple[type[Options], ...]] = ()
+    fixed: ClassVar[tuple[str, ...]] = ()
+    given_again: ClassVar[tuple[str, ...]] = ()
+    predicts_tokens: ClassVar[bool] = False
     has_reference: ClassVar[bool] = False
     reference_setting: ClassVar[str | None] = None
     metrics: ClassVar[Mapping[str, str]] = {}
@@ -47,12 +56,37 @@ class Objective(ABC):
         return self.data == "pairs"
 
     @property
+    def reads_prompts(self) -> bool:
+        """Then it samples its answers from the model."""
+        return self.data == "prompts"
+
+    @property
     def sequences_per_sample(self) -> int:
         return 2 if self.reads_pairs else 1
 
     @property
+    def groups(self) -> tuple[type[Options], ...]:
+        return (*filter(None, [self.options]), *self.shared_options)
+
+    @property
     def settings(self) -> tuple[str, ...]:
-        return self.options.names() if self.options else ()
+        return tuple(name for group in self.groups for name in group.names())
+
+    def under(self, args: Namespace) -> "Objective":
+        """Where a setting changes its attributes, such as the data that it reads, a subclass's instance."""
+        return self
+
+    def defaults(self) -> dict[str, object]:
+        """Of its own settings, and of any others that it would have otherwise."""
+        return {name: value for group in self.groups for name, value in asdict(group()).items()}
+
+    def batch_size(self, args: Namespace) -> int | None:
+        """Where its own settings decide --global-batch-size."""
+        return None
+
+    def samples_per_epoch(self, args: Namespace, rows: int) -> int:
+        """As --global-batch-size counts them."""
+        return rows
 
     def keeps_start(self, settings: Mapping[str, object]) -> bool:
         """Whether a run with adapters keeps a frozen copy of them as they began."""

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 class Pretrain(Objective):
     name = "pretrain"
     data = "text"
+    predicts_tokens = True
 
     def forward_step(self, args: Namespace) -> type["ForwardStep"]:
         from mindspeed_llm.training.step import ForwardStep

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 class Sft(Objective):
     name = "sft"
     data = "samples"
+    predicts_tokens = True
 
     def forward_step(self, args: Namespace) -> type["SampleStep"]:
         from mindspeed_llm.training.sample_step import SampleStep
