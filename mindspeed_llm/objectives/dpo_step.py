@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
 from mindspeed_llm import device
-from mindspeed_llm.layers.head import SegmentedColumnParallelLinear
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.patches.head import fuses_loss
-from mindspeed_llm.training.batch import Batch, HostBatch
+from mindspeed_llm.training.batch import HostBatch
 from mindspeed_llm.training.reference import as_reference
 from mindspeed_llm.training.sample_step import SampleStep
 
@@ -30,7 +28,7 @@ class PreferenceStep(SampleStep):
         host = self._laid_out(self._next_sides(samples), stage)
         values = device.current().upload(host.values)
         batch, sequences = self._unpacked(host, values, stage), len(host.lengths)
-        inputs = batch.inputs() | {"output_processor": _token_losses if fuses_loss(stage) else None}
+        inputs = batch.inputs() | {"output_processor": self._token_losses if fuses_loss(stage) else None}
         received: Sequence[Tensor | None] = [None, None]
         if not stage.pre_process:
             received = [half.contiguous() for half in stage.decoder.input_tensor.chunk(2, 1)]
@@ -54,13 +52,6 @@ class PreferenceStep(SampleStep):
     def _divisor(self, host: HostBatch) -> int:
         return len(host.lengths) // 2
 
-    def _by_sequence(self, values: Tensor, batch: Batch, sequences: int, stage: Any) -> Tensor:
-        sums = values.new_zeros(max(2, sequences)).index_add(0, batch.owners.flatten(), values)
-        if self._split().ranks == 1:
-            return sums
-        # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
-        return reduce_from_tensor_model_parallel_region(sums, stage.pg_collection.cp)
-
     def _losses(self, margins: Tensor) -> Tensor:
         if self._kind == "hinge":
             return F.relu(1 - margins)
@@ -80,15 +71,3 @@ class PreferenceStep(SampleStep):
         # Megatron sums the counts over the context-parallel ranks, which all have the same pairs.
         is_repeat = self._split().rank > 0 and self._config.calculate_per_token_loss
         return loss, pairs.int() * (not is_repeat), of_tokens | reported
-
-
-def _token_losses(
-    *,
-    hidden_states: Tensor,
-    output_layer: SegmentedColumnParallelLinear,
-    output_weight: Tensor | None,
-    labels: Tensor,
-    context: Tensor,
-    **_: object,
-) -> Tensor:
-    return output_layer.token_losses(hidden_states, labels.t(), output_weight, rows=context).t().contiguous()

@@ -10,12 +10,14 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.datasets.utils import Split
 from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_llm import device
 from mindspeed_llm.data.micro_batches import Joining
 from mindspeed_llm.data.samples import BLANK_ROW
+from mindspeed_llm.layers.head import SegmentedColumnParallelLinear
 from mindspeed_llm.layers.packed_lengths import set_actual_seq_len_list
 from mindspeed_llm.layers.rotary import EACH_ROW, dynamic_rope_of
 from mindspeed_llm.models.gpt import stage_of
@@ -133,3 +135,24 @@ class SampleStep(ForwardStep):
             return batch
         documents = np.repeat(np.arange(len(host.sizes)), host.sizes)
         return replace(batch, masks=split.document_masks(upload(torch.from_numpy(documents))[None]))
+
+    @staticmethod
+    def _token_losses(
+        *,
+        hidden_states: Tensor,
+        output_layer: SegmentedColumnParallelLinear,
+        output_weight: Tensor | None,
+        labels: Tensor,
+        context: Tensor,
+        **_: object,
+    ) -> Tensor:
+        """The `output_processor` that gives each token's cross-entropy, for a stage that `fuses_loss`."""
+        return output_layer.token_losses(hidden_states, labels.t(), output_weight, rows=context).t().contiguous()
+
+    def _by_sequence(self, values: Tensor, batch: Batch, sequences: int, stage: GPTModel) -> Tensor:
+        """Sums `values`, one for each of this rank's tokens, over each whole sequence. There are at least two sums."""
+        sums = values.new_zeros(max(2, sequences)).index_add(0, batch.owners.flatten(), values)
+        if self._split().ranks == 1:
+            return sums
+        # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
+        return reduce_from_tensor_model_parallel_region(sums, stage.pg_collection.cp)
