@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from mindspeed_llm.data.messages import Tool
@@ -12,6 +13,7 @@ from mindspeed_llm.inference import generation, scoring
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.pipeline import Pipeline
 from mindspeed_llm.inference.prompts import Conversation, Prompts, Text, checked_tools
+from mindspeed_llm.inference.rollouts import Completion
 from mindspeed_llm.inference.scoring import Score
 from mindspeed_llm.inference.search import Generation, Request, Rules
 
@@ -94,6 +96,23 @@ class LanguageModel:
             room = min(decoding.max_new_tokens, self.context_length - len(row))
             requests.append(Request(number, row, room, decode, own))
         return generation.generate(self.pipeline, requests, Rules(decoding, stops, on_text), self.batch_size)
+
+    def roll_out(
+        self, rows: Sequence[list[int]], decoding: Decoding, *, group_size: int, first: int, is_chat: bool
+    ) -> list[Completion]:
+        """`group_size` completions of each row, in order. Their numbers, from `first`, seed their draws."""
+        requests = [
+            Request(number, row, min(decoding.max_new_tokens, self.context_length - len(row)), lambda ids: "")
+            for number, row in enumerate((row for row in rows for _ in range(group_size)), first)
+        ]
+        rules = Rules(decoding, self.chat_stop_tokens if is_chat else self.stop_tokens, None)
+        results = generation.generate(self.pipeline, requests, rules, self.batch_size)
+        own = {each.number: each.log_probs for each in requests if each.log_probs}
+        found = {number: values for part in self.pipeline.ranks.from_all(own) for number, values in part.items()}
+        return [
+            Completion(np.array(each.token_ids, np.int32), np.array(found[number], np.float32), each.ended_by)
+            for number, each in enumerate(results, first)
+        ]
 
     def score(self, texts: Sequence[Text], contexts: Sequence[Text] | None = None) -> list[Score]:
         """The log-probabilities of each text's tokens after its context. Without one, of all but its first token."""

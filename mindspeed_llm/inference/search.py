@@ -45,6 +45,7 @@ class Request:
     decode: Decode
     tools: Sequence[Tool] = ()
     result: Generation | None = None
+    log_probs: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,14 @@ class SingleSearch(Search):
         if self._decoding.samples:
             draws = [(row.request.number, len(row.tokens)) for row in self.rows]
             tokens = sampling.sample(logits, self._decoding, draws)[:, None]
-        return peaks, tokens
+        scaled = (logits - peaks) / (self._decoding.temperature or 1)
+        return scaled.log_softmax(1).gather(1, tokens), tokens
 
     def _continue(self, choices: list[list[list[float]]]) -> list[tuple[int, _Row]]:
         continued = []
-        for parent, (row, ((token, _),)) in enumerate(zip(self.rows, choices, strict=True)):
+        for parent, (row, ((token, log_prob),)) in enumerate(zip(self.rows, choices, strict=True)):
             row.tokens.append(int(token))
+            row.request.log_probs.append(log_prob)
             stream, has_stopped = self._streams[row.request.number], int(token) in self._rules.stop_tokens
             if not has_stopped and (self._decoding.stop or self._rules.on_text):
                 self._show(row, stream.add(int(token)))
