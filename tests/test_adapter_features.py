@@ -61,7 +61,7 @@ LAYOUTS = {
     "tp": (2, (*TP2, "--output-layer-slice-num", 3, "--output-layer-memory-mib", 0.01)),
     "coc": (2, (*TP2, "--use-ascend-coc")),
     "coc, sp": (2, (*TP2, *SP, "--use-ascend-coc", *RECOMPUTE)),
-    "virtual, dp": (4, (*PP2, *VIRTUAL, *SHARDED)),
+    "virtual, dp": (4, (*PP2, *VIRTUAL)),
     "cp": (2, CP2),
     "plain": (2, (*TP2, "--no-fast-path")),
 }
