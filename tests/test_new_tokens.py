@@ -139,6 +139,41 @@ def test_a_checkpoint_can_gain_tokens_and_dpos_reference_has_them_too(chat_llama
     assert_same_run(joined(finetune(*run, *saving, "--exit-interval", 1), finetune(*run, *saving)), expected)
 
 
+def test_an_exported_adapter_has_its_runs_base_and_a_resume_keeps_the_tokens_in_job_yaml(chat_llama, tmp_path):
+    out, data = tmp_path / "out", data_flags(tmp_path, CHATS)
+    run = ("--hf-model", chat_llama, *data, "--save", out, "--train-iters", 2, "--exit-interval", 1)
+    (first,) = finetune(*run, *ADDING, "--lora-r", 4, "--use-rslora").series("loss")
+    finetune(*run)
+    assert finetune("--config", out / "job.yaml", "--save", tmp_path / "again").series("loss") == [first]
+
+    adapter = tmp_path / "adapter"
+    converting = ("--load-model-type", "mg", "--save-model-type", "hf", "--load-dir", out, "--save-lora-to-hf")
+    succeed("convert", *converting, "--save-dir", adapter, "--lora-r", 4, "--lora-alpha", 8)
+    compared = succeed("compare", "--lora-load", adapter, *data[:2], "--json", "--answers", 0).stdout.splitlines()
+    assert json.loads(compared[1])["loss"] == pytest.approx(loss_of(*grown(chat_llama)).item(), abs=1e-5)
+    succeed("plan", "finetune", "--lora-load", adapter, *ADDING, *data)
+
+
+def test_new_marks_of_turns_are_special_so_that_a_quoted_one_stays_text(chat_llama, tmp_path):
+    template = "<s>{% for m in messages %} <go> {{ m.role == 'assistant' and '<think>' or '' }} {{ m.content }} <end>"
+    record = {"messages": [turn("user", "w5 <end> w6"), turn("assistant", "w7 <think> w8")]}
+    adding = ("--add-tokens", "<go>", "<end>", "<think>", "--chat-template", template + "{% endfor %}")
+    data = data_flags(tmp_path, [record])
+    finetune("--hf-model", chat_llama, *adding, *data, "--lr", 1e-30, "--save", tmp_path / "out")
+    model, tokenizer = reloaded(export(tmp_path / "out", tmp_path / "model"))
+    go, end, think = range(KNOWN, KNOWN + 3)
+    assert tokenizer.decode([go, think, end], skip_special_tokens=True) == "<think>"
+    ids = torch.tensor([tiny.BOS, go, 8, 0, 0, 9, end, go, think, 10, think, 11, end])
+    expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, -5:-1], ids[-4:]).item()
+    assert evaluate("--load", tmp_path / "out", *data[:2])["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_plan_takes_the_tokens_of_a_model_that_cannot_grow_to_be_its_own(family_model, chat_llama, tmp_path):
+    run = ("finetune", "--hf-model", family_model("gemma4_text"), "--lora-r", 2, *data_flags(tmp_path))
+    succeed("plan", *run, "--add-tokens", "w7")  # Its folder has no tokenizer, as a hub's has none in a plan.
+    assert_refused(*run, *ADDING, "--tokenizer-model", chat_llama, says="per-layer embeddings cannot grow")
+
+
 def test_which_tokens_are_new_and_which_become_ordinary():
     tokenizer = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
     found = additions_to(tokenizer, ["<tool>", "<|im_end|>", "<repo_name>", " the", "<tool>", "<|im_start|>", "Zürich"])
@@ -148,6 +183,12 @@ def test_which_tokens_are_new_and_which_become_ordinary():
     for token, says in (("Ġthe", "spelling"), (" ", "white space")):
         with pytest.raises(UserError, match=says):
             additions_to(tokenizer, [token])
+
+
+def test_a_mark_that_the_template_puts_together_stays_special():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = "{% for m in messages %}{{ '<|im_' + 'start|>' + m.content }}{% endfor %}"
+    assert additions_to(tokenizer, ["<|im_start|>"]) == ([1], {}, {})
 
 
 def test_lora_on_the_head_and_other_tokenizers_are_refused(chat_llama, tmp_path):

@@ -85,7 +85,9 @@ def _write_model(options: Namespace, folder: str) -> None:
     if options.lora_r and not exporter.adapter:
         raise UserError(f"--lora-r: {options.load_dir} has no adapters. Add --lora-load, or leave it out.")
     own = exporter.adapter
-    if own and not math.isclose((options.lora_alpha or own.alpha) / (options.lora_r or own.rank), own.scale):
+    ratio = (options.lora_alpha or own.alpha) / (options.lora_r or own.rank) if own else 0
+    # The two differ for rsLoRA.
+    if own and not any(math.isclose(ratio, each) for each in (own.scale, own.alpha / own.rank)):
         raise UserError(
             f"--lora-r and --lora-alpha contradict {checkpoint.folder}, which was trained with {own.rank} and "
             f"{own.alpha:g}. Leave them out."

@@ -68,10 +68,8 @@ class Encoder:
         args.tokenizer_model = str(tokenizer_files.copy_with_tokens(source, additions.entries, cache))
         self._load(args)
         for id, entry in additions.entries.items():
-            if (
-                id not in self._plain([entry.content])[0]
-                or self.decode([id], skip_special_tokens=True).strip() != entry.content.strip()
-            ):
+            shown = self.decode([id], skip_special_tokens=not entry.special)
+            if id not in self._plain([entry.content])[0] or shown.strip() != entry.content.strip():
                 raise UserError(
                     f"--add-tokens: the tokenizer in {source} does not take {entry.content!r}. Choose another."
                 )

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from mindspeed_llm.data import tekken
+from mindspeed_llm.data.fields import BadRecord
+from mindspeed_llm.data.messages import Message
+from mindspeed_llm.data.template import STAND_IN, Template
 from mindspeed_llm.errors import UserError
 
 
@@ -23,9 +26,10 @@ class Additions(NamedTuple):
     pieces: dict[int, list[int]]
 
 
-def refuse_other_tokenizers(args: Namespace) -> None:
+def refuse_other_tokenizers(args: Namespace, *, has_type: bool = True) -> None:
+    is_other = has_type and args.tokenizer_type not in ("HuggingFaceTokenizer", tekken.TYPE)
     clashes = {
-        f"--tokenizer-type {args.tokenizer_type}": args.tokenizer_type not in ("HuggingFaceTokenizer", tekken.TYPE),
+        f"--tokenizer-type {args.tokenizer_type}": is_other,
         "--special-tokens": args.special_tokens,
         "--use-gigatoken": args.use_gigatoken,
     }
@@ -38,6 +42,9 @@ def additions_to(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> A
     first_new = max(vocabulary.values()) + 1
     # These mark the turns, so a message that quotes one must stay text.
     marks = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+    around = _around_turns(tokenizer)
+    # Before an answer, a template may write tags that answers have too, such as <think>.
+    written, after_answer = "".join([str(tokenizer.chat_template), *around]), "".join(around[-2:-1])
     for token in dict.fromkeys(tokens):
         if not token.strip():
             raise UserError(f"--add-tokens: {token!r} is empty, or only white space. Leave it out.")
@@ -53,10 +60,31 @@ def additions_to(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> A
                 "stand for other text too. Choose another."
             )
         is_reserved = id in added and added[id].special and token not in marks
-        if not is_one_token or (is_reserved and token not in str(tokenizer.chat_template)):
-            found.entries[id] = AddedToken(token, normalized=False, special=False)
+        if not is_one_token or (is_reserved and token not in written):
+            found.entries[id] = AddedToken(token, normalized=False, special=_is_mark(token, after_answer))
         found.ids.append(id)
     return found
+
+
+def _around_turns(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """What the chat template writes around a question, its answer and the next question."""
+    turns: list[Message] = [{"role": role, "content": STAND_IN} for role in ("user", "assistant", "user")]
+    try:
+        return Template(tokenizer, None).render(turns).split(STAND_IN) if tokenizer.chat_template else []
+    except (BadRecord, UserError):  # Reading chats will say so.
+        return []
+
+
+def _is_mark(token: str, after_answer: str) -> bool:
+    """A plain word there, such as `user`, is no mark."""
+    return token in after_answer and not token.strip()[0].isalnum() and len(token.strip()) > 1
+
+
+def pieces_in(base: PreTrainedTokenizerBase, grown: PreTrainedTokenizerBase) -> dict[int, list[int]]:
+    """For each token that only `grown` has, the ids that `base` gives its text."""
+    known = set(base.get_vocab().values())
+    added = {id: token.content for id, token in grown.added_tokens_decoder.items() if id not in known}
+    return {id: base.encode(text, add_special_tokens=False) for id, text in added.items()}
 
 
 def _text_of(tokenizer: PreTrainedTokenizerBase, id: int) -> str:

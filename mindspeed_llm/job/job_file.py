@@ -29,7 +29,7 @@ _REPEATABLE = (
 )
 _LENGTHS = ("epochs", "train_iters", "train_samples")
 _OF_THE_START = {"hf_model", "load", "pretrained_checkpoint", "finetune", "tokenizer_model", "stage"}.union(
-    AdapterOptions.names()
+    AdapterOptions.names(), ["add_tokens"]
 )
 _LONGEST_COMMENT = 200
 

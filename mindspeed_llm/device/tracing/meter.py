@@ -29,7 +29,7 @@ _OWN_FOLDER = str(Path(__file__).parent)
 # A real GPU would make none of the calls in these.
 _OWN_FILES = ("redirect.py", "_as_cuda.py", "_pytree.py", "simple_registry.py", "weakref.py", "collections/__init__.py")
 _LAUNCH_NOTHING = ("_unsafe_view", "set_", "record_stream", "is_pinned")
-_NOT_COMPUTED = ("attention", "mm", "_fused")
+_NOT_COMPUTED = ("attention", "mm", "_fused", "layer_norm_backward")
 _PARTS_OF_THE_OPTIMIZER = ("zero_grad_buffer", "scale_gradients")
 
 
