@@ -26,6 +26,7 @@ _CONTENTS = {
     "text": ("text", "`pretrain`"),
     "samples": ("samples without rejected replies", "`finetune`"),
     "pairs": ("preference pairs", "`finetune --stage dpo`"),
+    "labelled": ("samples with labels", "`finetune --stage kto`"),
 }
 
 

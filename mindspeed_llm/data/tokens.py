@@ -58,6 +58,9 @@ class TokenFile:
     def first_sequence_lengths(self) -> np.ndarray:
         return self.sequence_lengths[self._dataset.document_indices[:-1]]
 
+    def last_sequence_lengths(self) -> np.ndarray:
+        return self.sequence_lengths[self._dataset.document_indices[1:] - 1]
+
     def shared_starts(self) -> np.ndarray:
         """In a file of pairs, how many first tokens the two sides of each have in common. It reads every token."""
         offsets, tokens = self.record_offsets(), np.asarray(self.tokens)

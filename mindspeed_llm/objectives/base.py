@@ -11,7 +11,7 @@ from mindspeed_llm.options import Options
 if TYPE_CHECKING:
     from mindspeed_llm.training.step import ForwardStep
 
-type DataKind = Literal["text", "samples", "pairs", "prompts"]
+type DataKind = Literal["text", "samples", "pairs", "labelled", "prompts"]
 
 
 class Objective(ABC):
