@@ -1,6 +1,7 @@
 """The best checkpoint, early stopping and Ctrl-C, and the state that carries them over a resume."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -14,7 +15,7 @@ import time
 import psutil
 import pytest
 import torch
-from megatron.training import get_train_state
+from megatron.training import dist_signal_handler, get_train_state
 from megatron.training.callbacks import Callback
 
 from mindspeed_llm import api, objectives
@@ -148,6 +149,17 @@ def test_a_stopped_run_goes_on_only_when_told_to(overfitting, unbroken, tmp_path
         assert not again.metrics and f"stopped early at iteration {last}" in again.stdout + again.stderr
     longer = finetune(*without_the_flags, "--early-stopping-patience", 4)
     assert longer.series("iteration")[0] == last + 1 and iterations_in(tmp_path) == [best, last + 2]
+
+
+def test_switching_keep_best_off_deletes_nothing(text_job, tmp_path):
+    command = (*text_job, "--train-iters", 3, "--eval-interval", 1, "--early-stopping-patience", 5)
+    command, figures = (*command, "--save", tmp_path / "run"), scripted({1: 1, 2: 2, 3: 2})
+    pretrain(*command, "--keep-best", "--exit-interval", 2, before=figures)
+    for flags, cure in (((), "The run began with that"), (("--keep-best",), "Leave one out")):
+        assert_refused("pretrain", *command, *flags, "--enable-mg2hf-convert", says=("--keep-best would", cure))
+    (tmp_path / "off.yaml").write_text("keep_best: false")
+    pretrain(*command, "--config", tmp_path / "off.yaml", before=figures)
+    assert iterations_in(tmp_path / "run") == [1, 2, 3]
 
 
 def test_each_command_takes_the_best(unbroken, chats, tmp_path):
@@ -286,6 +298,34 @@ def test_ctrl_c_in_a_program_whose_data_loader_has_workers(llama, corpus, tmp_pa
     in_a_program(program)
     with pytest.raises(UserError, match=r"without --keep-best\. The saved iterations are: 2, 5, 9"):
         best_in(tmp_path)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), sweep(signal.SIGTERM, 0)])
+def test_a_signal_that_comes_after_a_steps_all_reduce(text_job, tmp_path, number, status):
+    """It waits for the next step, or for the step's validation. Quiet steps gather nothing."""
+
+    def late_in(step):
+        in_the_foreground()
+        real, gather = TrainingMetrics.on_log, dist_signal_handler.all_gather_item
+
+        def on_log(self, context):
+            real(self, context)
+            if context.train_state.iteration == step and os.environ["RANK"] == "0":
+                signal.raise_signal(number)
+
+        def all_gather_item(*args, **kwargs):
+            assert get_train_state().iteration in (3, 5, 7)
+            return gather(*args, **kwargs)
+
+        TrainingMetrics.on_log, dist_signal_handler.all_gather_item = on_log, all_gather_item
+
+    command = ("pretrain", *text_job, *PP2, "--train-iters", 7, "--eval-interval", 5, "--save", tmp_path)
+    for step, saved in ((2, [3]), (5, [3, 5])):
+        run = attempt(*command, ranks=2, before=functools.partial(late_in, step))
+        assert (run.status, iterations_in(tmp_path)) == (status, saved), run.stderr
+    if number == signal.SIGINT:  # The next step is the last, so the run finishes.
+        run = attempt(*command, ranks=2, before=functools.partial(late_in, 6))
+        assert iterations_in(tmp_path) == [3, 5, 7] and "validation_loss" in run.metrics[-1], run.stderr
 
 
 def test_a_second_ctrl_c_in_the_save_leaves_the_earlier_checkpoints_whole(text_job, tmp_path):

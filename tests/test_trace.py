@@ -106,6 +106,12 @@ def test_the_counts_do_not_grow(trace, cases, name):
     assert {key: figures[key] for key in COUNTS} == expected
 
 
+def test_watching_for_signals_adds_one_launch_and_no_wait(trace, cases, tmp_path):
+    flags, _ = cases["overlapped"]
+    plain, saving = trace(*flags), trace(*flags, "--save", tmp_path)
+    assert saving["host_waits"] == plain["host_waits"] == 1 and saving["launches"] == plain["launches"] + 1
+
+
 def _kind(figures, kind):
     return next(each for each in figures["collectives"] if each["kind"] == kind)
 

@@ -287,3 +287,11 @@ def test_secrets_are_hidden(form):
 def test_other_settings_stay():
     for name, value in {"add_tokens": ["<a>"], "json_keys": ["text"], "tokenizer_model": "a/b@c", "lr": 0.1}.items():
         assert shown(name, value) == value
+
+
+def test_the_trackers_files_are_not_read_as_data(chat_llama, chats, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    for folder in (tmp_path, logs):
+        (folder / chats.name).write_bytes(chats.read_bytes())
+    flags = ("--data-path", tmp_path, "--train-iters", 1, "--report-to", "tensorboard", "--tracker-dir", logs)
+    assert ": 23 samples read" in finetune("--hf-model", chat_llama, *flags).stdout

@@ -61,6 +61,7 @@ class _Dialect(MindSpeedArguments):
         return flags.translate(self, command)
 
     def translate_model(self, hf_model: HfModel | None, stored: Mapping[str, object]) -> None:
+        flags.check_exports(self)
         model.translate_model(self, hf_model, stored)
 
     def vocabulary_size(self, rank_files: RankFolder | None) -> int | None:

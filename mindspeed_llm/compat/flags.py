@@ -253,9 +253,16 @@ def _exports(arguments: MindSpeedArguments) -> None:
         return
     if not args.save:
         raise UserError("--enable-mg2hf-convert exports checkpoints, so it needs --save. Add that.")
-    if args.keep_last or args.save_retain_interval or args.keep_best:
-        flag = "--keep-best" if args.keep_best else "--keep-last"
-        raise UserError(f"--enable-mg2hf-convert reads checkpoints that {flag} would delete. Leave one out.")
     args.export_to = arguments.take("--hf-save-dir") or args.save
     args.export_config = arguments.take("--hf-cfg-dir")
     args.exports_last_only = bool(arguments.take("--only-convert-last-checkpoint"))
+
+
+def check_exports(arguments: MindSpeedArguments) -> None:
+    """Once a resumed run has inherited its flags."""
+    for name in ("keep_best", "keep_last", "save_retain_interval") if arguments.args.export_to else ():
+        if getattr(arguments.args, name):
+            cure = "Leave one out" if arguments.given(name) else "The run began with that, so use `export` instead"
+            raise UserError(
+                f"--enable-mg2hf-convert reads checkpoints that {arguments.flag(name)} would delete. {cure}."
+            )

@@ -69,6 +69,8 @@ def _flag(arguments: Arguments) -> str | None:
 
 
 def _carried_on(arguments: Arguments, stored: Ranking, new: Ranking, saved: set[int]) -> Ranking:
+    if not arguments.args.keep_best:  # Or the next save would delete it, as if a better one had come.
+        stored = replace(stored, only_as_best=[each for each in stored.only_as_best if each != stored.best])
     if changed := [name for name in stored.basis | new.basis if stored.basis.get(name) != new.basis.get(name)]:
         stays = f" Iteration {stored.best}, the best so far, stays in the folder." if stored.best in saved else ""
         arguments.tell(

@@ -2,16 +2,35 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training import training
+from megatron.training.dist_signal_handler import DistributedSignalHandler
 from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
 from mindspeed_llm import device
 from mindspeed_llm.patching import Patch
+
+
+@dataclass
+class Signals:
+    """What a step's own all-reduce learns of them.
+
+    Attributes:
+        is_pressed: This rank has had Ctrl-C.
+        all_quiet: No rank had a signal when the step read its results, so Megatron's next check need not ask.
+    """
+
+    is_pressed: bool = False
+    all_quiet: bool = False
+
+
+def signals_of(handler: DistributedSignalHandler) -> Signals:
+    return vars(handler).setdefault("signals", Signals())
 
 
 def _is_wanted() -> bool:
@@ -67,6 +86,18 @@ def _logging_on_the_host(original: Callable[..., bool]) -> Callable[..., bool]:
     return training_log
 
 
+def _only_after_a_signal(original: Callable[..., list[int]]) -> Callable[..., list[int]]:
+    @functools.wraps(original)
+    def signals_received(self: DistributedSignalHandler) -> list[int]:
+        if not (signals := signals_of(self)).all_quiet:
+            return original(self)
+        signals.all_quiet = False
+        # One that has come since then must wait for the next step, unless there is no other rank to tell.
+        return [self._signal_received if torch.distributed.get_world_size() == 1 else 0]
+
+    return signals_received
+
+
 def _through_the_step(original: Callable[..., Callable[..., object]]) -> Callable[..., Callable[..., object]]:
     @functools.wraps(original)
     def get_forward_backward_func(*args: object, **kwargs: object) -> Callable[..., object]:
@@ -109,5 +140,14 @@ PATCHES = (
         signature="loss_dict, total_loss_dict, learning_rate, ...",
         why="It sums the losses and agrees on the learning rate on the device, with six waits a step.",
         until="Megatron sums them wherever they are.",
+    ),
+    Patch(
+        name="signals-with-the-step",
+        target="megatron.training.dist_signal_handler:DistributedSignalHandler.signals_received",
+        action="wrap",
+        using=_only_after_a_signal,
+        signature="self",
+        why="After every step it gathers each rank's flag, and the host waits for the device once for each rank.",
+        until="Megatron agrees on signals without waiting for the device.",
     ),
 )

@@ -14,10 +14,11 @@ from megatron.training.callbacks import Callback, CallbackContext
 from mindspeed_llm import console, quiet
 from mindspeed_llm.cluster.presses import Presses
 from mindspeed_llm.errors import OrderlyInterrupt
+from mindspeed_llm.patches.host_waits import signals_of
 from mindspeed_llm.patches.saving import ending_steps_through
 from mindspeed_llm.training.best import is_last_step
 
-# Megatron gathers each rank's flag for SIGTERM after every step, as an integer. This one stands for Ctrl-C.
+# Megatron gathers each rank's flag for SIGTERM as an integer. This one stands for Ctrl-C.
 _PRESSED = 2
 
 
@@ -61,7 +62,7 @@ class Interrupts(Callback):
                 signal.signal(signal.SIGTERM, self._earlier[signal.SIGTERM])
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        self._is_training = True
+        self._signals, self._is_training = signals_of(get_signal_handler()), True
 
     def _on_press(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # A worker, which the step still needs.
@@ -72,6 +73,7 @@ class Interrupts(Callback):
             (self._begin_to_stop if self._presses.count == 1 else self._leave)()
 
     def _begin_to_stop(self) -> None:
+        self._signals.is_pressed = True
         if "TORCHELASTIC_RUN_ID" in os.environ:  # Torchrun passes the second one on as SIGTERM.
             signal.signal(signal.SIGTERM, self._leave)
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -91,7 +93,8 @@ class Interrupts(Callback):
             exits = decide()
         if exits:
             self._has_stopped = _PRESSED in handler.signals_received()
-            handler._signal_received = handler._signal_received is True
+        if handler._signal_received == _PRESSED:
+            handler._signal_received = False
         return exits
 
     def _pass_on(self) -> None:

@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.timers import Timer
-from megatron.training import get_timers
+from megatron.training import get_run_config, get_signal_handler, get_timers
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.dist_signal_handler import DistributedSignalHandler
 from torch import Tensor
 
 from mindspeed_llm import device
+from mindspeed_llm.patches.host_waits import signals_of
 
 TRAINED_TOKENS = "trained tokens"
 
@@ -29,11 +31,17 @@ class Readback(Callback):
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._losses: dict[str, Tensor] | None = None
+        self._handler: DistributedSignalHandler | None = None
 
     def on_train_start(self, context: CallbackContext) -> None:
         context.model[0].config.reads_back_once = True  # For `patches.host_waits`.
         get_timers()("interval-time").__class__ = _HostTimer
         device.current().pending_checks = []
+        self._handler = get_signal_handler() if get_run_config().train.exit_signal_handler else None
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        if self._handler:  # A signal may have come while it ran.
+            signals_of(self._handler).all_quiet = False
 
     def on_train_end(self, context: CallbackContext) -> None:
         device.current().pending_checks = None
@@ -59,13 +67,16 @@ class Readback(Callback):
     def start(self, *scalars: Tensor) -> None:
         """Begin to copy the step's figures to the host, with these fp32 scalars."""
         here = device.current()
-        peak = torch.full((1,), here.peak_memory_mib(), device=here.torch_device())
+        # The peak memory, and with a handler whether there has been a signal.
+        highest = torch.full((2 if self._handler else 1,), here.peak_memory_mib(), device=here.torch_device())
+        if self._handler:
+            highest[1:].fill_(float(self._handler._signal_received or signals_of(self._handler).is_pressed))
         if dist.get_world_size() > 1:
-            dist.all_reduce(peak, dist.ReduceOp.MAX)
+            dist.all_reduce(highest, dist.ReduceOp.MAX)
         self._checks, here.pending_checks = here.pending_checks or [], []
         tokens = self._sums.pop(TRAINED_TOKENS, None)
-        parts = [peak, *scalars, *self._sums.values(), *(condition.float() for condition, _ in self._checks)]
-        self._sizes = [1, len(scalars), 2 * len(self._sums), len(self._checks)]
+        parts = [highest, *scalars, *self._sums.values(), *(condition.float() for condition, _ in self._checks)]
+        self._sizes = [1, len(highest) - 1, len(scalars), 2 * len(self._sums), len(self._checks)]
         self._floats = torch.cat([part.reshape(-1) for part in parts]).to("cpu", non_blocking=True)
         self._tokens = 0 if tokens is None else tokens.to("cpu", non_blocking=True)
         self._copied = torch.cuda.Event()
@@ -74,10 +85,12 @@ class Readback(Callback):
     def wait(self) -> list[float]:
         """Returns the scalars."""
         self._copied.synchronize()
-        peak, scalars, pairs, passed = self._floats.split(self._sizes)
+        peak, signalled, scalars, pairs, passed = self._floats.split(self._sizes)
         for (_, message), has_passed in zip(self._checks, passed.tolist(), strict=True):
             if not has_passed:
                 raise RuntimeError(message)
+        if self._handler:
+            signals_of(self._handler).all_quiet = not float(signalled)
         self.tokens, self.peak_memory_mib = int(self._tokens), round(float(peak))
         means = torch.where(pairs[1::2] > 0, pairs[0::2] / pairs[1::2], 0)
         self._losses = dict(zip(self._sums, means.unbind(), strict=True))
