@@ -116,7 +116,8 @@ def _data(job: ResolvedJob, scratch: str, notes: list[str]) -> job_data.Data:
         args.mock_data = True
         return job_data.Data({})
     notes.append("note: without its data, the trace takes every sample to have --seq-length tokens.")
-    samples = BlankSamples.filling(args.seq_length, args.global_batch_size, pairs=objective.reads_pairs)
+    count = args.global_batch_size * _TRACED_STEP  # In a later epoch, a reference's scores would be known.
+    samples = BlankSamples.filling(args.seq_length, count, pairs=objective.reads_pairs)
     return job_data.Data({}, rows={Split.train: Rows(samples, None)})
 
 

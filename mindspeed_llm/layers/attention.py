@@ -17,6 +17,7 @@ from mindspeed_llm import device
 from mindspeed_llm.config import Traits
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.pinned import upload
+from mindspeed_llm.layers.shared_tokens import SharedTokens
 
 
 def unsupported_attention_flag(config: Any) -> str | None:
@@ -42,10 +43,12 @@ class PackedLengths(PackedSeqParams):
 
     Attributes:
         cache: While generating, an object that keeps the keys and values, and may attend to the earlier ones.
+        shared: If the sequences have tokens in common. The sizes count those in each sequence.
     """
 
     sizes: Sequence[int] = ()
     cache: Any = None
+    shared: SharedTokens | None = None
 
     @classmethod
     def of(cls, sizes: Sequence[int], where: torch.device) -> Self:
@@ -161,4 +164,7 @@ def attend_packed(query: Tensor, key: Tensor, value: Tensor, lengths: Any, rule:
     sizes = getattr(lengths, "sizes", None) or lengths.cu_seqlens_q.diff().tolist()
     here = device.current()
     kernel = here.packed_attention if rule.sinks is None else here.packed_attention_with_sinks
-    return kernel(query, key, value, sizes, lengths.cu_seqlens_q, rule)
+    if (shared := getattr(lengths, "shared", None)) is None:
+        return kernel(query, key, value, sizes, lengths.cu_seqlens_q, rule)
+    query, key, value = map(shared.repeated, (query, key, value))
+    return shared.once(kernel(query, key, value, sizes, lengths.cu_seqlens_q, rule))
