@@ -6,8 +6,9 @@ import random
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mindspeed_llm.data.new_tokens import additions_to
@@ -27,7 +28,7 @@ from tests.support.commands import (
     joined,
     succeed,
 )
-from tests.support.peft_features import WEIGHTS, data_flags
+from tests.support.peft_features import WEIGHTS, data_flags, save_adapter
 from tests.support.tuning import turn
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -64,9 +65,7 @@ def loss_of(model, tokenizer):
         ids = torch.tensor(tokenizer.apply_chat_template(record["messages"], return_dict=False))
         answer = slice(ids.tolist().index(5), -2)
         assert (ids >= KNOWN).sum() == 3
-        total += torch.nn.functional.cross_entropy(
-            model(ids[None]).logits[0, answer], ids[answer.start + 1 : -1], reduction="sum"
-        )
+        total += cross_entropy(model(ids[None]).logits[0, answer], ids[answer.start + 1 : -1], reduction="sum")
         count += len(ids[answer])
     return total / count
 
@@ -154,6 +153,34 @@ def test_an_exported_adapter_has_its_runs_base_and_a_resume_keeps_the_tokens_in_
     succeed("plan", "finetune", "--lora-load", adapter, *ADDING, *data)
 
 
+@pytest.mark.parametrize("size", [KNOWN + 1, tiny.VOCABULARY + 13], ids=["shrunk", "grown"])
+def test_an_adapter_that_peft_saved_from_a_resized_model(chat_llama, tmp_path, size):
+    def resized():
+        model = tuning.load(chat_llama)
+        model.resize_token_embeddings(size, mean_resizing=False)
+        return model
+
+    tokenizer = AutoTokenizer.from_pretrained(chat_llama)
+    tokenizer.add_tokens(NEW[:1])
+    records = [{"messages": [turn("user", "w5"), turn("assistant", f"w7 {NEW[0]}")]}]
+    ids = torch.tensor([tiny.BOS, 4, 8, tiny.EOS, 6, 5, 10, KNOWN, tiny.EOS])
+
+    def loss(model):
+        return pytest.approx(cross_entropy(model(ids[None]).logits[0, -4:-1], ids[-3:]).item(), abs=1e-5)
+
+    adapter = save_adapter(resized(), tmp_path / "start", modules_to_save=["embed_tokens", "lm_head"])
+    data, out = data_flags(tmp_path, records), tmp_path / "out"
+    assert "and no tokenizer" in succeed("evaluate", "--lora-load", adapter, *data[:2]).stdout
+    tokenizer.save_pretrained(adapter)
+    run = ("--lora-load", adapter, *data, *tuning.STEADY_ADAM, "--train-iters", 2, "--save", out)
+    (first,) = finetune(*run, "--exit-interval", 1, *TP2, ranks=2).series("loss")
+    assert first == loss(PeftModel.from_pretrained(resized(), adapter))
+    merged, exported = export(out, tmp_path / "model"), export(out, tmp_path / "adapter", "--adapter")
+    (second,) = finetune(*run).series("loss")
+    assert second == loss(tuning.load(merged))
+    assert second == loss(PeftModel.from_pretrained(resized(), exported))
+
+
 def test_new_marks_of_turns_are_special_so_that_a_quoted_one_stays_text(chat_llama, tmp_path):
     template = "<s>{% for m in messages %} <go> {{ m.role == 'assistant' and '<think>' or '' }} {{ m.content }} <end>"
     record = {"messages": [turn("user", "w5 <end> w6"), turn("assistant", "w7 <think> w8")]}
@@ -164,7 +191,7 @@ def test_new_marks_of_turns_are_special_so_that_a_quoted_one_stays_text(chat_lla
     go, end, think = range(KNOWN, KNOWN + 3)
     assert tokenizer.decode([go, think, end], skip_special_tokens=True) == "<think>"
     ids = torch.tensor([tiny.BOS, go, 8, 0, 0, 9, end, go, think, 10, think, 11, end])
-    expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, -5:-1], ids[-4:]).item()
+    expected = cross_entropy(model(ids[None]).logits[0, -5:-1], ids[-4:]).item()
     assert evaluate("--load", tmp_path / "out", *data[:2])["loss"] == pytest.approx(expected, abs=1e-5)
 
 
@@ -180,7 +207,7 @@ def test_which_tokens_are_new_and_which_become_ordinary():
     assert found.ids == [49152, 2, 3, tokenizer.convert_tokens_to_ids("Ġthe"), 1, 49153]
     assert {id: token.special for id, token in found.entries.items()} == {49152: False, 3: False, 49153: False}
     assert [tokenizer.decode(each) for each in found.pieces.values()] == ["<tool>", "Zürich"]
-    for token, says in (("Ġthe", "spelling"), (" ", "white space")):
+    for token, says in (("Ġthe", "spelling"), (" ", "white space"), ("a\udcff", "not UTF-8")):
         with pytest.raises(UserError, match=says):
             additions_to(tokenizer, [token])
 

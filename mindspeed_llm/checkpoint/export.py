@@ -72,8 +72,10 @@ class Exporter:
         self.adapter = AdapterSettings.from_dict(self._record.adapter) if self._record.adapter else None
         self._files = {name: json.loads(text) for name, text in self._record.hf_files.items()}
         size = self._record.architecture.get("vocab_size", 0)
-        self._has_grown = "config.json" in self._files and size > stated_vocabulary(self._files["config.json"])
-        if self._has_grown:
+        stated = stated_vocabulary(self._files["config.json"]) if "config.json" in self._files else size
+        self._has_grown = size > stated
+        self._has_shrunk = bool(size < stated and self.adapter and self.adapter.has_own_rows)
+        if self._has_grown or self._has_shrunk:
             self._files["config.json"] = with_vocabulary(self._files["config.json"], size)
         self._length = self._record.defaults["max_position_embeddings"]
         # An older checkpoint lacks the arguments that came later.
@@ -137,10 +139,10 @@ class Exporter:
             return self._factor(name).to(torch.float32 if name.endswith("_magnitude") else dtype)
 
         tensors = adapters.peft_tensors(self._weights, self.adapter, read)
-        if self._has_grown:
+        if self._has_grown or self._has_shrunk:
             self.notes.append(
-                "note: the adapter has more tokens than its base. Load it with AutoPeftModelForCausalLM, or call "
-                f"resize_token_embeddings({self._architecture['vocab_size']}) on the base first."
+                f"note: the adapter has {'more' if self._has_grown else 'fewer'} tokens than its base. Call "
+                f"resize_token_embeddings({self._architecture['vocab_size']}) on the base before loading it."
             )
         writing.write_tensors(folder / adapters.WEIGHTS_FILE, tensors)
         reference = self._record.base or {}

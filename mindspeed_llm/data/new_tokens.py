@@ -48,6 +48,8 @@ def additions_to(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> A
     for token in dict.fromkeys(tokens):
         if not token.strip():
             raise UserError(f"--add-tokens: {token!r} is empty, or only white space. Leave it out.")
+        if token != token.encode(errors="replace").decode():
+            raise UserError(f"--add-tokens: {token!a} is not UTF-8. Give it in a UTF-8 terminal, or in --config.")
         pieces = tokenizer.encode(token, add_special_tokens=False)
         is_one_token = len(pieces) == 1 and _text_of(tokenizer, pieces[0]) == token
         id = pieces[0] if is_one_token else vocabulary.get(token)

@@ -35,8 +35,12 @@ _UNDERSTOOD = (
 # The others change the base weights when they start.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _SAME_EVERYWHERE = "It must adapt the same projections in every layer of this model, and nothing else"
-# Where PEFT puts a copy of a frozen embedding or head, after the module's name.
-_COPIES = ("weight", "base_layer.weight", "token_adapter.base_layer.weight", "original_module.weight")
+# Where PEFT puts a copy of the embedding or the head, after the module's name. It writes several of a resized one.
+_COPIES = (
+    *("weight", "base_layer.weight", "token_adapter.base_layer.weight"),
+    *("original_module.weight", "modules_to_save.weight"),
+)
+_TABLE_FACTORS = (".lora_embedding_A", ".lm_head.lora_A.weight")
 
 
 def _folder_of(name: str) -> Path:
@@ -112,14 +116,12 @@ class PeftAdapter:
 
     def _tokenizer_in(self, folder: Path) -> str | None:
         """Only of an adapter that could have learnt new tokens."""
-        if not (self._tokens or self._saved):
+        tables = (".lm_head.weight", "embed_tokens.weight") if self._saved else ()
+        if not (self._tokens or any(name.endswith((*tables, *_TABLE_FACTORS)) for name in self._tensors)):
             return None
         if not Path(self._name).expanduser().is_dir() and (snapshot := open_model("--lora-load", self._name)):
             fetch_tokenizer(snapshot)
-        has_rows = self._tokens or any(
-            name.endswith((".lm_head.weight", "embed_tokens.weight")) for name in self._tensors
-        )
-        return str(folder) if has_rows and (folder / tokenizer_files.CONFIG).is_file() else None
+        return str(folder) if (folder / tokenizer_files.CONFIG).is_file() else None
 
     def vocabulary_size(self, weights: Mapping[str, TensorMapping], of_the_base: int) -> int:
         """That of the model that it was trained on."""

@@ -20,6 +20,7 @@ from mindspeed_llm.job.parser import default_config
 from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.families import all_families, family_of
 from mindspeed_llm.models.mappings import TensorMapping
+from mindspeed_llm.peft.settings import AdapterSettings
 
 # Our own arguments that decide what function the weights compute.
 _OUR_ARCHITECTURE = allow_list.names(
@@ -181,12 +182,13 @@ def _refuse_additions(arguments: Arguments, hf_model: HfModel, stored: Mapping[s
 
 
 def _with_added_tokens(hf_model: HfModel, record: RunRecord | None) -> Mapping[str, object]:
-    """Its architecture, with the vocabulary that the checkpoint has grown from its own."""
+    """Its architecture, with the vocabulary that the checkpoint has resized from its own."""
     if record is None or "config.json" not in record.hf_files:
         return hf_model.architecture
     size, original = record.architecture["vocab_size"], stated_vocabulary(json.loads(record.hf_files["config.json"]))
-    has_grown = original == hf_model.architecture["vocab_size"] < size
-    return hf_model.architecture | ({"vocab_size": size} if has_grown else {})
+    may_shrink = record.adapter and AdapterSettings.from_dict(record.adapter).has_own_rows
+    is_resized = original == hf_model.architecture["vocab_size"] and (size > original or may_shrink)
+    return hf_model.architecture | ({"vocab_size": size} if is_resized else {})
 
 
 def _check_same_model(hf_model: HfModel, checkpoint: Checkpoint, stored: Mapping[str, Any]) -> None:

@@ -35,17 +35,7 @@ def settle(
     has_own_tokens = bool(start.record and (start.continues or start.record.adapter))
     of_the_adapter: NewRows = {}
     if isinstance(loaded, PeftAdapter) and adapter and args.vocab_size and not has_own_tokens:
-        size = loaded.vocabulary_size(weights_of(arguments, hf_model, start.record), args.vocab_size)
-        if size < args.vocab_size:
-            raise UserError(
-                f"--lora-load {args.lora_load}: it was trained on {size} tokens, and this model has {args.vocab_size}. "
-                "Use the model it was made for, or merge it with PEFT."
-            )
-        _check_are_trained(f"--lora-load {args.lora_load}", adapter, range(args.vocab_size, size))
-        if encoder and not start.rank_files:
-            own = loaded.settings(weights_of(arguments, hf_model, start.record))
-            of_the_adapter = _lacking_in_the_base(own, encoder, start, hf_model, range(args.vocab_size, size))
-        _grow(arguments, "--lora-load", size, start, hf_model)
+        of_the_adapter = _resize_for(arguments, loaded, start, hf_model, encoder)
     if not args.add_tokens or (encoder is None and has_own_tokens):
         return adapter, of_the_adapter
     ids, _, pieces = encoder.additions if encoder else _assumed(arguments, hf_model)
@@ -72,11 +62,37 @@ def settle(
     return with_rows, {**of_the_adapter, **pieces}
 
 
+def _resize_for(
+    arguments: Arguments, loaded: PeftAdapter, start: Start, hf_model: HfModel | None, encoder: Encoder | None
+) -> NewRows:
+    """As its trainer did. Resizing to the tokenizer's length shrinks a model that has spare rows."""
+    args, weights = arguments.args, weights_of(arguments, hf_model, start.record)
+    source, own = f"--lora-load {args.lora_load}", loaded.settings(weights)
+    size = loaded.vocabulary_size(weights, before := args.vocab_size)
+    may_shrink = own.has_own_rows and not (start.rank_files or _obstacle(arguments, hf_model))
+    if size < before and not (may_shrink and (encoder is None or encoder.vocab_size <= size)):
+        raise UserError(
+            f"{source}: it was trained on {size} tokens, and this model has {before}. "
+            "Use the model it was made for, or merge it with PEFT."
+        )
+    _check_are_trained(source, own, range(before, size))
+    _grow(arguments, "--lora-load", size, start, hf_model)
+    args.vocab_size = size
+    if encoder is None or start.rank_files:
+        return {}
+    if size != before and not (loaded.tokenizer or arguments.given("tokenizer_model")):
+        arguments.tell(
+            f"warning: {source} has another vocabulary than its base, and no tokenizer. If it was trained with new "
+            "tokens, give that tokenizer to --tokenizer-model."
+        )
+    return _lacking_in_the_base(own, encoder, start, hf_model, range(before, size))
+
+
 def _lacking_in_the_base(
     adapter: AdapterSettings, encoder: Encoder, start: Start, hf_model: HfModel | None, grown: range
 ) -> NewRows:
     """DPO's reference and `compare` switch the adapter off. A row of zeros there could outscore every real token."""
-    if not all(adapter.is_whole(table) or adapter.rows_of(table) for table in TABLES):
+    if not adapter.has_own_rows:
         return {}
     folder = start.checkpoint.path / SAVED if start.checkpoint else hf_model.folder if hf_model else None
 

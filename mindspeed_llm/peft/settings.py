@@ -82,6 +82,11 @@ class AdapterSettings:
         return table in self.targets or bool(self.rows_of(table)) or self.is_whole(table)
 
     @property
+    def has_own_rows(self) -> bool:
+        """Whether it trains rows of both tables. Only then may its vocabulary differ from the base's."""
+        return all(self.is_whole(table) or self.rows_of(table) for table in TABLES)
+
+    @property
     def parts_tables(self) -> bool:
         """Whether a head that was tied now differs from the embedding."""
         return not self.ties_head and any(map(self.changes, TABLES))
