@@ -16,6 +16,7 @@ from mindspeed_llm.job.entries import Entry, gather
 from mindspeed_llm.job.flags import export_parser, prepare_process
 from mindspeed_llm.job.options import LaunchOptions
 from mindspeed_llm.job.parsing import parse
+from mindspeed_llm.rewards import finding
 
 if TYPE_CHECKING:
     from mindspeed_llm.inference.model import LanguageModel
@@ -58,7 +59,7 @@ def finetune(
     callbacks: Sequence[object] = (),
     **options: object,
 ) -> Result:
-    """As `pretrain`, on answers or preferences."""
+    """As `pretrain`, on answers, preferences or rewards. `reward` may be a callable, or a list with some."""
     return _train("finetune", flags, options, {"data": data, "valid_data": valid_data}, callbacks)
 
 
@@ -97,14 +98,15 @@ def _train(
     data: Mapping[str, Records | None],
     callbacks: Sequence[object],
 ) -> Result:
-    records, entries = _with_records(flags, options, data)
     if not isinstance(callbacks, list | tuple):
         raise UserError("callbacks takes a list. Put brackets round it.")
-    with quiet.prints_held_back(enabled=not _prepare(command, entries).verbose):
-        from mindspeed_llm.compat.dialect import config_of
-        from mindspeed_llm.job import in_process
+    with finding.named(options.get("reward")) as reward:
+        records, entries = _with_records(flags, {**options, **({"reward": reward} if reward else {})}, data)
+        with quiet.prints_held_back(enabled=not _prepare(command, entries).verbose):
+            from mindspeed_llm.compat.dialect import config_of
+            from mindspeed_llm.job import in_process
 
-        return Result(*in_process.train(config_of(command, entries), records, callbacks))
+            return Result(*in_process.train(config_of(command, entries), records, callbacks))
 
 
 def _with_records(

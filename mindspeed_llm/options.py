@@ -63,7 +63,7 @@ class Options:
                 details["action"], flag = ("store_false", f"no-{flag}") if default else ("store_true", flag)
             elif typing.get_origin(kind) is Literal:
                 details["choices"] = typing.get_args(kind)
-            elif kind == list[str] and details.get("action") != "append":
+            elif kind in (list[str], list[float]) and details.get("action") != "append":
                 details["nargs"] = "+"
             group.add_argument(f"--{flag}", dest=each.name, default=default, **details)
 

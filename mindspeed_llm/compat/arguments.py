@@ -10,6 +10,8 @@ from mindspeed_llm.compat.table import FLAGS, Treatment
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.config import JobConfig
 
+_LONGEST = "--max-new-tokens"
+
 
 class MindSpeedArguments(Arguments):
     """
@@ -27,6 +29,10 @@ class MindSpeedArguments(Arguments):
         self.pending = take_mindspeed_values(self.args)
         self._given = {name: flag for name, flag in self._given.items() if hasattr(self.args, name)}
         flags = [each.flag for each in config.given.values()]
+        if "task" in config.given and config.command == "evaluate":  # There it is `evaluation.py`'s.
+            self.pending |= {_LONGEST: self.forget("max_new_tokens")} if self.given("max_new_tokens") else {}
+        else:
+            flags = [flag for flag in flags if flag != _LONGEST]
         self.has_mindspeed_defaults = triggers.among(config.command, flags, triggers.FOR_DEFAULTS)
         self.is_mindspeed = self.has_mindspeed_defaults or triggers.among(config.command, flags, triggers.MARKING)
         foreign = [flag for flag in flags if flag not in FLAGS or FLAGS[flag].treatment is not Treatment.ADOPTED]

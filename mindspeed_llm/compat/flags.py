@@ -18,7 +18,13 @@ from mindspeed_llm.patches.arguments import has_transformer_engine
 
 _MINDSPEED_RANK, _MINDSPEED_ALPHA = 16, 32.0
 _ONLY_IF_MAPPED = ("system", "system_prompt", "history", "tools", "context", "label")
-_WORDS_FOR = {"text": "text", "samples": "samples", "pairs": "preference pairs", "labelled": "labelled samples"}
+_WORDS_FOR = {
+    "text": "text",
+    "samples": "samples",
+    "pairs": "preference pairs",
+    "labelled": "labelled samples",
+    "prompts": "prompts",
+}
 
 
 def translate(arguments: MindSpeedArguments, command: str) -> str:

@@ -20,10 +20,11 @@ from mindspeed_llm.cluster.storage import sync
 from mindspeed_llm.data.files import kind_of
 from mindspeed_llm.data.manifest import FORMAT_VERSION, SUFFIXES, Manifest
 from mindspeed_llm.data.packed import PackedRecipe
+from mindspeed_llm.data.prompt_records import PromptRecipe
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
 from mindspeed_llm.errors import UserError
 
-type Recipe = TextRecipe | SampleRecipe | PackedRecipe
+type Recipe = TextRecipe | SampleRecipe | PromptRecipe | PackedRecipe
 
 _ABANDONED_SECONDS = 3600
 
@@ -104,7 +105,7 @@ def _write(partial: Sequence[Path], paths: Sequence[Path], recipe: Recipe) -> No
                 if ends_document:
                     builder.end_document()
         if not manifest.records:
-            what = "text" if recipe.kind == "text" else "record with an answer"
+            what = {"text": "text", "prompts": "prompt"}.get(recipe.kind, "record with an answer")
             named = ", ".join(map(str, paths[:5])) + (f" or {len(paths) - 5:,} more files" if paths[5:] else "")
             why = "".join(f" ({count:,} {each})" for each, count in list(manifest.remarks.items())[:3])
             raise UserError(f"there is no {what} in {named}{why}. Give data that is not empty.")

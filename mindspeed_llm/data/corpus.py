@@ -17,6 +17,7 @@ from mindspeed_llm.data.hub_files import hub_files
 from mindspeed_llm.data.manifest import Manifest
 from mindspeed_llm.data.packed import PackedFiles, PackedRecipe
 from mindspeed_llm.data.parts import MOST_SETS, Parts, names_of
+from mindspeed_llm.data.prompt_records import PromptRecipe, PromptRecords
 from mindspeed_llm.data.tokens import TokenFile
 from mindspeed_llm.errors import UserError
 
@@ -27,6 +28,7 @@ _CONTENTS = {
     "samples": ("samples without rejected replies", "`finetune`"),
     "pairs": ("preference pairs", "`finetune --stage dpo`"),
     "labelled": ("samples with labels", "`finetune --stage kto`"),
+    "prompts": ("prompts, without their other columns", "`finetune --stage grpo`"),
 }
 
 
@@ -53,7 +55,10 @@ class Corpus:
 
     def identity(self) -> dict[str, Any]:
         each = digests.of_each([path for file in self.files for path in file.paths])  # At once, for the ranks to share.
-        return {"digests": list(map(digests.joined, itertools.batched(each, 2))), "weights": self.weights}
+        found = {"digests": list(map(digests.joined, itertools.batched(each, 2))), "weights": self.weights}
+        if columns := [Path(file.records.text.filename) for file in self.files if file.records]:  # type: ignore[attr-defined]
+            found["columns"] = digests.of_all(columns)
+        return found
 
     @property
     def tokens(self) -> int:
@@ -127,11 +132,19 @@ class Sources:
                 earlier = self._first_entry(number, recipe, cache_folder) if prefers_first_format else None
                 files.append(TokenFile(earlier or cache.tokenise(place, recipe, cache_folder)))
         sharing.dealt(f"sizes of {[file.prefix for file in files]}", files, TokenFile.check_size)
-        for file in files:
+        for file, place in zip(files, self.places, strict=True):
             self._check(file, recipe, vocab_size)
+            if isinstance(recipe, PromptRecipe):
+                file.records = self._records(file, place, recipe, cache_folder)
         raw = [each if isinstance(each, list) else [] for each in self.places]
         joined = [len(each) for each in self.by_name if isinstance(each, list)] if len(files) < len(self.names) else []
         return Corpus(self.names, files, self.weights, raw, joined)
+
+    def _records(self, file: TokenFile, place: Place, recipe: PromptRecipe, cache_folder: Path) -> PromptRecords:
+        if not isinstance(place, list):
+            raise UserError(f"{self.flag}: {file.prefix} lacks its records' other columns. Give the raw files.")
+        name = f"{Path(file.prefix).name}-records"
+        return PromptRecords(*cache.arrays(cache_folder, name, 2, lambda: recipe.records(place)))
 
     def _first_entry(self, number: int, recipe: cache.Recipe, cache_folder: Path) -> str | None:
         part = slice(number, number + 1) if self.places == self.by_name else slice(None)

@@ -34,14 +34,14 @@ class Piece(NamedTuple):
 def read_records(
     path: Path,
     wanted: Collection[str],
-    extras: Collection[str] = (),
+    extras: Collection[str] | None = (),
     is_message: Callable[[object], bool] | None = None,
 ) -> Iterator[tuple[str, Stored]]:
     """Each record with its place in the file. Keys come back, and are asked for, in lower case.
 
     Args:
         wanted: The keys by which a header or a record is known.
-        extras: Other columns whose values are needed.
+        extras: Other columns whose values are needed. With None all are, and keys come back as they are spelt.
         is_message: With it, a list of messages is a record.
     """
 
@@ -62,7 +62,7 @@ def read_records(
         fields = {"messages": record} if is_conversation else _fields(place, record)
         # As in {"data": [...]}.
         members = members_of(place, fields, wanted) if fields.keys().isdisjoint(wanted) else []
-        yield from members or [(place, fields)]
+        yield from members or [(place, record if extras is None and isinstance(record, dict) else fields)]
 
 
 def members_of(place: str, record: Stored, wanted: Collection[str]) -> list[tuple[str, Stored]]:

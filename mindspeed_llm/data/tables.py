@@ -85,7 +85,7 @@ def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[st
 
 
 def read_columns(
-    path: Path, kind: str, wanted: Collection[str], extras: Collection[str]
+    path: Path, kind: str, wanted: Collection[str], extras: Collection[str] | None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     import pyarrow  # Slow to import, and most runs do without.
 
@@ -115,13 +115,15 @@ def _without_filler(value: Any, is_open: bool = False) -> Any:
     }
 
 
-def _batches(file: Any, kind: str, wanted: Collection[str], extras: Collection[str]) -> Iterator[tuple[list[str], Any]]:
+def _batches(
+    file: Any, kind: str, wanted: Collection[str], extras: Collection[str] | None
+) -> Iterator[tuple[list[str], Any]]:
     """Each with the names of all the columns."""
     from pyarrow import ipc, parquet
 
     def chosen(schema: Any) -> list[str]:
         # With none that is wanted, all: the message can then list them.
-        if not any(plain_key(name) in wanted for name in schema.names):
+        if extras is None or not any(plain_key(name) in wanted for name in schema.names):
             return schema.names
         return [name for name in schema.names if plain_key(name) in wanted or plain_key(name) in extras]
 

@@ -9,6 +9,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from mindspeed_llm import digests
 from mindspeed_llm.data.manifest import Manifest
+from mindspeed_llm.data.prompt_records import PromptRecords
 from mindspeed_llm.errors import UserError
 
 
@@ -19,6 +20,7 @@ class TokenFile:
         self.kind = self.manifest.kind if self.manifest else None  # None if Megatron's tools wrote it.
         self.packs: np.ndarray | None = None  # Each record's row, if it was packed ahead of time.
         self.shared: np.ndarray | None = None  # If equal pairs are to be skipped, `shared_starts`.
+        self.records: PromptRecords | None = None  # Of prompts.
         self.paths = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin")]
         size = self.paths[1].stat().st_size
         if size == 0:

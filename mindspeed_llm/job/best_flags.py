@@ -56,7 +56,11 @@ def settle(
         figure=f"validation_{objective.metrics.get(objective.judged_by, 'loss')}",
         higher_is_better=objective.higher_is_better,
         settings={name: getattr(args, name) for name in (*_SWITCHES, "eval_interval", *_SAMPLES)},
-        basis={name: plain(getattr(args, name)) for name in (*_BASIS, *by_batches, *objective.settings)},
+        basis={
+            name: plain(getattr(args, name))
+            for name in (*_BASIS, *by_batches, *objective.settings)
+            if name not in objective.incidental
+        },
     )
     if stored:
         listings = environment.from_hosts(SaveFolder(Path(args.save)).iterations)

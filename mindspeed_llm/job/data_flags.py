@@ -19,6 +19,7 @@ from mindspeed_llm.data.datasets import tokens_in_share
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.data.formats import KeyMap, kind_of_records
 from mindspeed_llm.data.packed import PackedFiles
+from mindspeed_llm.data.prompt_records import PromptRecipe
 from mindspeed_llm.data.prompt_types import PromptType
 from mindspeed_llm.data.recipes import SampleRecipe, TextRecipe
 from mindspeed_llm.data.splits import Share, shares_of
@@ -136,7 +137,7 @@ def _shared_starts(file: TokenFile, folder: Path) -> list[np.ndarray]:
 
 
 def check_append_eod(args: Namespace) -> None:
-    if args.append_eod and (args.prompt_type is None or objectives.of(args).reads_pairs):
+    if args.append_eod and (args.prompt_type is None or objectives.of(args).data in ("pairs", "prompts")):
         raise UserError("--append-eod would be ignored for pairs, and without --prompt-type. Leave it out.")
 
 
@@ -149,6 +150,8 @@ def _recipe(arguments: Arguments, sources: SourcesByFlag, encoder: Encoder, *, t
         return TextRecipe(encoder, args.json_keys, append_eod=trains if args.append_eod is None else args.append_eod)
     check_append_eod(args)
     key_map = KeyMap.parse(args.map_keys or [])
+    if objectives.of(args).reads_prompts:
+        return PromptRecipe(encoder, key_map)
     return SampleRecipe(
         encoder,
         replace(key_map, ignored=(*key_map.ignored, *(args.ignored_keys or ()))),

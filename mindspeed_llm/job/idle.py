@@ -73,10 +73,16 @@ _OUR_FEATURES = (
 )
 
 
-_ON_DATA = allow_list.names(
-    "global_batch_size eod_mask_loss eval_interval eval_samples sample_tokens loss_per_micro_batch device_graphs"
-).union(
-    options.CheckpointOptions.names(), options.TrackerOptions.names(), *(each.names() for each in options.FOR_SAMPLES)
+_ON_DATA = (
+    allow_list.names(
+        "global_batch_size eod_mask_loss eval_interval eval_samples sample_tokens loss_per_micro_batch device_graphs"
+    )
+    .union(
+        options.CheckpointOptions.names(),
+        options.TrackerOptions.names(),
+        *(each.names() for each in options.FOR_SAMPLES),
+    )
+    .difference(options.DecodingOptions.names(), TUNING)
 )
 
 

@@ -30,6 +30,7 @@ from mindspeed_llm.job import (
     refusals,
     resume,
     revisions,
+    rollouts,
     save_flags,
     stages,
     terminators,
@@ -109,6 +110,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     hf_model = environment.described_model(arguments, start)
     has_weights = bool(has_unseen_weights or args.hf_model or start.checkpoint)
     adapter = training_flags.settle(arguments, start, hf_model, loaded, trains=trains, has_weights=has_weights)
+    rollouts.settle(arguments)
     weight_sources.check(arguments, start, adapter, has_unseen_weights=has_unseen_weights)
     reference = references.starting_adapters(arguments, start, adapter, trains=trains)
     policy = save_flags.settle(arguments)
@@ -270,6 +272,7 @@ def _job(
     return replace(
         job,
         forward_step=objective.forward_step(args),
+        sampler=rollouts.sampler_of(arguments, encoder, record, data),
         reported={**objective.metrics, **side_metrics(args)},
         extra_samples=run_length.extra_samples,
         more_callbacks=run_length.callbacks,

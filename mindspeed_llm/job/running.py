@@ -88,12 +88,12 @@ def _tokenizer(resolved: ResolvedJob) -> dict[str, bytes]:
 
 def _prepare_outputs(arguments: Arguments) -> None:
     """Find out now, not after the first hours, that something cannot be written."""
-    for name in ("save", "tensorboard_dir", "data_cache_path", "metrics_file"):
+    for name in ("save", "tensorboard_dir", "data_cache_path", "metrics_file", "log_completions"):
         if (value := getattr(arguments.args, name)) is None:
             continue
         path = Path(value)
         try:
-            if name == "metrics_file":
+            if name in ("metrics_file", "log_completions"):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.open("a").close()
             else:

@@ -35,6 +35,8 @@ def print_summary(args: Namespace, start: Start, data: Data, adapter: AdapterSet
         if data.rows:
             unit = f"packed rows of {args.seq_length} tokens" if args.pack else _unit(objectives.of(args).reads_pairs)
             batch = f"{args.global_batch_size} {unit}, out of {len(data.rows[Split.train]):,}"
+            if objectives.of(args).reads_prompts:
+                batch = f"{args.global_batch_size} completions, to some of {len(data.rows[Split.train]):,} prompts"
         rows.append(("training", f"{length} of {batch}, learning rate {args.lr:g}, {args.lr_decay_style} schedule"))
         rows.append(("saving", _saving(args) if args.save else "nothing; --save DIR would keep the result"))
         if patience := args.early_stopping_patience:

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from mindspeed_llm.objectives.base import DataKind, Objective
 from mindspeed_llm.objectives.dpo import Dpo
+from mindspeed_llm.objectives.grpo import Grpo
 from mindspeed_llm.objectives.pretrain import Pretrain
 from mindspeed_llm.objectives.sft import Sft
 
@@ -16,6 +17,7 @@ OBJECTIVES: dict[str, Objective] = {
         Pretrain(),
         Sft(),
         Dpo(),
+        Grpo(),
     )
 }
 

@@ -23,6 +23,7 @@ class Objective(ABC):
         shared_options: More of them, which other objectives have too.
         fixed: Those that a resumed run may not change.
         given_again: Those that are never inherited.
+        incidental: Those that change no result.
         predicts_tokens: Its loss is the next token's cross-entropy, so MTP's and an indexer's losses can join it.
         has_reference: It also runs the model that the run started from, frozen.
         reference_setting: The one of its settings that chooses that model where there are adapters: `base`, or
@@ -38,6 +39,7 @@ class Objective(ABC):
     shared_options: ClassVar[tuple[type[Options], ...]] = ()
     fixed: ClassVar[tuple[str, ...]] = ()
     given_again: ClassVar[tuple[str, ...]] = ()
+    incidental: ClassVar[tuple[str, ...]] = ()
     predicts_tokens: ClassVar[bool] = False
     has_reference: ClassVar[bool] = False
     reference_setting: ClassVar[str | None] = None

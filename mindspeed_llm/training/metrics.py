@@ -112,7 +112,8 @@ class TrainingMetrics(_Reporter):
             console.say(
                 f"warning: step {record['iteration']} had no token to train on, so its loss of 0 means nothing."
             )
-        self._bar.set_postfix_str(f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s")
+        shown = "reward" if "reward" in record else "loss"
+        self._bar.set_postfix_str(f"{shown} {record[shown]:.4f}, {record['tokens_per_s']:,.0f} tokens/s")
         self._publish(record)
 
     def on_train_end(self, context: Any) -> None:
@@ -142,9 +143,11 @@ class TrainingMetrics(_Reporter):
 
 
 class EvaluationResult(_Reporter):
-    def __init__(self, tokens: int, run_config: Any, metrics_file: str | None, reported: Mapping[str, str]) -> None:
+    def __init__(
+        self, count: int, run_config: Any, metrics_file: str | None, reported: Mapping[str, str], unit: str = "tokens"
+    ) -> None:
         super().__init__(metrics_file, reported)
-        self._tokens, self._run = tokens, run_config
+        self._count, self._unit, self._run = count, unit, run_config
 
     def on_eval_start(self, context: Any) -> None:
         self._open_bar("evaluating", self._run.validation.eval_iters)
@@ -156,8 +159,8 @@ class EvaluationResult(_Reporter):
         self._bar.close()
         if console.is_speaker():
             loss, others = float(context.total_loss_dict["lm loss"]), self._beside_loss(context.total_loss_dict)
-            console.say(f"loss {loss:.6f}, {_listed(others, 4)}, over {self._tokens:,} tokens")
+            console.say(f"loss {loss:.6f}, {_listed(others, 4)}, over {self._count:,} {self._unit}")
             by_set = self._report_sets(context.total_loss_dict, 4)
-            console.emit_json({"loss": loss, **others, "tokens": self._tokens, **by_set})
+            console.emit_json({"loss": loss, **others, self._unit: self._count, **by_set})
             figures = {f"validation_{key}": value for key, value in {"loss": loss, **by_set}.items()}
             self._append({"iteration": context.train_state.iteration} | figures)

@@ -171,6 +171,8 @@ class SampleData:
             self.orders[Split.train] = RowOrder(
                 Split.train, len(trained), period, seed, shuffles=shuffles, tops_up=tops_up, mix=mix
             )
+            # With no short batch at an epoch's end.
+            self.stream = RowOrder(Split.train, len(trained), len(trained), seed, shuffles=shuffles, mix=mix)
         self.validation = self.orders.get(Split.valid)
         self.has_validation = self.validation is not None
 

@@ -1,5 +1,6 @@
 """Handing a checked job to Megatron's `pretrain()`."""
 
+import collections
 import contextlib
 import functools
 from argparse import Namespace
@@ -39,6 +40,7 @@ from mindspeed_llm.training.optimizer import groups
 from mindspeed_llm.training.optimizer.one_pass import OnePassAdam
 from mindspeed_llm.training.optimizer.zeroing import LazyZeroing
 from mindspeed_llm.training.providers import EvaluationData, SampleData, TrainingData
+from mindspeed_llm.training.sampler import Sampler
 from mindspeed_llm.training.set_losses import SetLosses
 from mindspeed_llm.training.step import ForwardStep
 
@@ -62,6 +64,7 @@ class Job:
     more_callbacks: Sequence[Callback] = ()
     last_callbacks: Sequence[Callback] = ()
     reference: Callback | None = None  # Sets up the objective's, in training and in evaluation.
+    sampler: Sampler | None = None  # For an objective that reads prompts.
     continued: Path | None = None
     is_own_run: bool = False
 
@@ -97,7 +100,8 @@ class Job:
 
     def evaluate_samples(self, rows: Mapping[Split, Rows]) -> None:
         data = SampleData(self.run_config, rows)
-        self._evaluate(data, self._sample_step(data), rows[Split.valid].samples.trained_tokens())
+        count = rows[Split.valid].samples.trained_tokens()  # A prompt has one.
+        self._evaluate(data, self._sample_step(data), count, "prompts" if self.sampler else "tokens")
 
     def _sample_step(self, data: SampleData) -> ForwardStep:
         args = self.args
@@ -108,15 +112,19 @@ class Job:
             "joining": self._joining(),
             "rounding": GraphSizes(most_tokens, args.seq_length) if args.device_graphs == "on" else None,
         }
-        return self.forward_step(self.run_config, data, **options)
+        return self.forward_step(
+            self.run_config, data, **options, **({"sampler": self.sampler} if self.sampler else {})
+        )
 
     def _joining(self) -> Joining | None:
         args, config = self.args, self.run_config.model.transformer
-        if args.micro_batch_tokens is None:
+        if args.micro_batch_tokens is None and self.sampler is None:
             return None
+        # Sampled answers are always dealt out by us. Where they may not be joined, each has a pass of its own.
+        budget = args.micro_batch_tokens or args.seq_length * args.micro_batch_size * (args.micro_batch_size > 1)
         is_interleaved = config.virtual_pipeline_model_parallel_size is not None
         return Joining(
-            budget=args.micro_batch_tokens,
+            budget=budget,
             ranks=args.data_parallel_size,
             stages=args.pipeline_model_parallel_size,
             multiple=config.microbatch_group_size_per_vp_stage if is_interleaved else 1,
@@ -128,7 +136,7 @@ class Job:
         self.run_config.model.transformer.variable_seq_lengths = True
 
     def _train(self, data: TrainingData | SampleData, step: ForwardStep) -> None:
-        metrics = TrainingMetrics(step.readback, self.run_config, self.args.metrics_file, self.reported)
+        metrics = TrainingMetrics(step.readback, self.run_config, self.args.metrics_file, self._reported_by(step))
         listeners = [self._set_losses(data, step), metrics, *self.after_validation, *self.last_callbacks]
         schedule = ValidationSchedule(data, step, listeners, at_start=self.args.eval_at_start)
         adapter = self.run_config.model.transformer.adapter
@@ -151,10 +159,13 @@ class Job:
         with master_weights.kept_by(adam.keep_state) if is_lean else contextlib.nullcontext():
             self._run(data, step, callbacks)
 
-    def _evaluate(self, data: Any, step: ForwardStep, tokens: int) -> None:
+    def _evaluate(self, data: Any, step: ForwardStep, count: int, unit: str = "tokens") -> None:
         self._let_lengths_vary()
-        result = EvaluationResult(tokens, self.run_config, self.args.metrics_file, self.reported)
+        result = EvaluationResult(count, self.run_config, self.args.metrics_file, self._reported_by(step), unit)
         self._run(data, step, [self._set_losses(data, step), result])
+
+    def _reported_by(self, step: ForwardStep) -> Mapping[str, str]:
+        return collections.ChainMap(step.more_metrics, dict(self.reported))
 
     def _set_losses(self, data: TrainingData | SampleData | EvaluationData, step: ForwardStep) -> SetLosses:
         step.set_losses = SetLosses(data.sets, self.run_config.validation.eval_micro_batch_size)

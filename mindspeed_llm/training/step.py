@@ -53,6 +53,7 @@ class ForwardStep:
         self._separates_documents = run_config.data.dataset.reset_attention_mask
         self._megatron_loss = build_loss_func(run_config)
         self.readback = Readback()
+        self.more_metrics: dict[str, str] = {}  # As an objective's `metrics`, for those that a run names.
         self.set_losses = SetLosses({}, 1)
         self.graphs: dict[GPTModel, StageGraphs] = {}
 

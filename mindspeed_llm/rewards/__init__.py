@@ -1,0 +1,1 @@
+"""Reward functions: finding them, and calling them on completions. Imports nothing heavy."""
