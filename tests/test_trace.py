@@ -293,3 +293,9 @@ def test_sparse_attention_and_mtp_keep_no_table_of_the_length_squared_and_no_log
     short, longer = (trace(*job, "--seq-length", each, model=None, device="npu") for each in (16384, 32768))
     assert longer["peak_memory_mib"] == pytest.approx(2 * short["peak_memory_mib"], rel=0.02)
     assert longer["launches"] < 1000
+
+
+def test_a_small_model_with_layernorm_in_bf16(trace):
+    """Its values are followed on the host, whose backward of that norm takes no fp32 statistics beside bf16 weights."""
+    model = ("--num-layers", 1, "--hidden-size", 64, "--num-attention-heads", 4, "--vocab-size", 256)
+    assert trace("pretrain", *model, "--bf16", "--seq-length", 32, model=None)["launches"] > 0

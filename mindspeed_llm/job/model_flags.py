@@ -181,7 +181,7 @@ def _refuse_additions(arguments: Arguments, hf_model: HfModel, stored: Mapping[s
             )
 
 
-def _with_added_tokens(hf_model: HfModel, record: RunRecord | None) -> Mapping[str, object]:
+def _with_added_tokens(hf_model: HfModel, record: RunRecord | None) -> dict[str, object]:
     """Its architecture, with the vocabulary that the checkpoint has resized from its own."""
     if record is None or "config.json" not in record.hf_files:
         return hf_model.architecture
