@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from array import array
-from collections.abc import Collection, Iterator, MutableSequence, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -66,9 +66,12 @@ class ChatEncoder:
         formatted = Formatted(self._template, Conversation(messages, []), set())
         return self._runs(formatted.text, formatted.spans, to_the_end=False)[-1][-1]
 
-    def prompt(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """The tokens after which the model answers."""
-        return self.tokens(self.render(self._as_text(messages), self._as_text(tools), opens_answer=True))
+    def prompt(
+        self, messages: list[Message], tools: Sequence[Tool] = (), settings: Mapping[str, object] | None = None
+    ) -> list[int]:
+        """The tokens after which the model answers. `settings` are the template's."""
+        fitted, shown = self._template.fitted(self._as_text(messages), self._as_text(tools), set())
+        return self.tokens(self._template.render(fitted, shown, self._as_text(settings), opens_answer=True))
 
     def render(self, messages: list[Message], tools: Sequence[Tool] = (), *, opens_answer: bool) -> str:
         """The text after which the model writes. Unless it `opens_answer`, the last message is left open."""

@@ -58,6 +58,8 @@ def describe_mix(args: Namespace, start: Start, data: Data) -> str | None:
 
 
 def unit_of(samples: Samples | None) -> str:
+    if samples is not None and samples.files and samples.files[0].kind == "prompts":
+        return "prompts"
     return "tokens" if samples is None else "pairs" if samples.spans.shape[1] == 2 else "samples"
 
 
@@ -93,7 +95,8 @@ def _headline(corpus: Corpus, samples: Samples | None) -> str:
     if samples is not None:
         formats = sorted({keys for manifest in corpus.manifests for keys in manifest.formats})
         parts = [f"{len(samples):,} {unit_of(samples)} read as {' and '.join(formats)}"]
-        parts.append(f"{samples.trained_tokens():,} trained tokens")
+        if unit_of(samples) != "prompts":
+            parts.append(f"{samples.trained_tokens():,} trained tokens")
         if any(keys.startswith("chosen") for keys in formats) and unit_of(samples) != "pairs":
             parts.append("only the chosen replies without --stage dpo")
         if any(manifest.has_default_template for manifest in corpus.manifests):
