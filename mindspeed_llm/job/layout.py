@@ -10,7 +10,6 @@ from mindspeed_llm.models.architecture import Architecture
 from mindspeed_llm.models.blocks.base import Split
 
 _TENSOR = "--tensor-model-parallel-size"
-_EXPERT = "--expert-model-parallel-size"
 
 
 def data_parallel_size(arguments: Arguments) -> int:
@@ -55,19 +54,19 @@ def check_model_divides(arguments: Arguments, architecture: Architecture | None 
 
 def _check_experts_divide(arguments: Arguments, architecture: Architecture) -> None:
     args = arguments.args
-    ranks = args.expert_model_parallel_size
+    ranks, spelt = args.expert_model_parallel_size, arguments.spelt("expert_model_parallel_size")
     name = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else "tensor_model_parallel_size"
     if args.moe_router_topk > args.num_experts:
         raise UserError(
             f"each token is to have {args.moe_router_topk} of {args.num_experts} experts. Lower --moe-router-topk."
         )
     if left := architecture.undivided(Split.EP, ranks):
-        raise UserError(f"{_EXPERT} {ranks} does not divide {left}. Use a size that does.")
+        raise UserError(f"{spelt} does not divide {left}. Use a size that does.")
     if left := architecture.undivided(Split.EXPERT_TP, getattr(args, name)):
         raise UserError(f"{arguments.spelt(name)} does not divide {left}. Use a size that does.")
     if args.world_size % (unit := ranks * getattr(args, name) * args.pipeline_model_parallel_size):
         raise UserError(
-            f"{_EXPERT} {ranks}, times the experts' tensor and pipeline sizes, needs a multiple of {unit} ranks, and "
+            f"{spelt}, times the experts' tensor and pipeline sizes, needs a multiple of {unit} ranks, and "
             f"this run has {args.world_size}. Use --nproc {unit}, or in a plan --world-size {unit}."
         )
 

@@ -36,7 +36,7 @@ class Head:
 
 
 @dataclass
-class _Gradients:
+class Gradients:
     """Where the gradients of a weighted sum of the losses are added. None for those that nobody wants."""
 
     token_weights: Tensor
@@ -58,9 +58,9 @@ def token_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, update: Update = NO_UPDATE
 ) -> tuple[Tensor, Tensor]:
     """The losses, and whether no other logit is above the label's."""
-    computation = _Pass(hidden, weight, bias, labels, head, update)
+    computation = _Pass(hidden, weight, bias, head, update)
     computation.is_best = labels.new_empty(len(labels), dtype=torch.bool)
-    return computation.run(None), computation.is_best
+    return computation.run(labels, None), computation.is_best
 
 
 def weighted_loss(
@@ -102,18 +102,18 @@ class _TokenLosses(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, labels, low, up, values)
         ctx.head, ctx.parameter, ctx.rows = head, weight, rows
-        return _Pass(hidden, weight, bias, labels, head, Update(low, up, values, rows)).run(None)
+        return _Pass(hidden, weight, bias, head, Update(low, up, values, rows)).run(labels, None)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, low, up, values = ctx.saved_tensors
         buffer = main_grad_of(ctx.parameter)
-        computation = _Pass(hidden, weight, bias, labels, ctx.head, Update(low, up, values, ctx.rows))
+        computation = _Pass(hidden, weight, bias, ctx.head, Update(low, up, values, ctx.rows))
         grads = computation.new_gradients(grad, ctx.needs_input_grad, buffer)
-        computation.run(grads)
+        computation.run(labels, grads)
         grad_weight = grads.weight if buffer is None else placeholder_grad(ctx.parameter)
-        return grads.hidden, grad_weight, grads.bias, None, None, *grads.update
+        return grads.hidden, grad_weight, grads.bias, None, None, *grads.update[:3], None
 
 
 class _WeightedLoss(torch.autograd.Function):
@@ -134,10 +134,10 @@ class _WeightedLoss(torch.autograd.Function):
     ) -> Tensor:
         buffer = None if backward_scale is None else main_grad_of(weight)
         scaled_weights = token_weights if backward_scale is None else token_weights * backward_scale
-        computation = _Pass(hidden, weight, bias, labels, head, Update(low, up, values, rows))
+        computation = _Pass(hidden, weight, bias, head, Update(low, up, values, rows))
         ctx.grads = computation.new_gradients(scaled_weights, ctx.needs_input_grad, buffer)
         ctx.backward_scale, ctx.parameter, ctx.in_main_grad = backward_scale, weight, buffer is not None
-        return (computation.run(ctx.grads) * token_weights).sum()
+        return (computation.run(labels, ctx.grads) * token_weights).sum()
 
     @staticmethod
     @once_differentiable
@@ -155,15 +155,11 @@ class _WeightedLoss(torch.autograd.Function):
         return grads.hidden, grad_weight, grads.bias, None, None, None, None, *grads.update
 
 
-class _Pass:
-    """One walk over all tokens and this rank's vocabulary."""
+class Walk:
+    """Over all tokens, in `chunks`, and this rank's vocabulary, in `parts`."""
 
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, update: Update
-    ) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, update: Update) -> None:
         self.hidden, self.weight, self.bias, self.head, self.update = hidden, weight, bias, head, update
-        self.is_best: Tensor | None = None
-        self.columns = labels - head.first_id
         self.kernels = device.current()
         self.dtype = self.kernels.product_dtype(hidden.dtype)
         # From the padded size, which all ranks share: they meet once per chunk.
@@ -177,18 +173,44 @@ class _Pass:
             edges = sorted({0, head.real_rows - head.real_rows % 16, head.real_rows})
             self.parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
 
-    def new_gradients(self, token_weights: Tensor, wanted: tuple[bool, ...], main_grad: Tensor | None) -> _Gradients:
+    def new_gradients(self, token_weights: Tensor, wanted: tuple[bool, ...], main_grad: Tensor | None) -> Gradients:
         def zeros(like: Tensor | None, is_wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
             return torch.zeros_like(like, dtype=dtype) if like is not None and is_wanted else None
 
         dtype = self.weight.dtype if len(self.chunks) <= _MAX_ROUNDINGS else torch.float32
         weight = zeros(self.weight, wanted[1], dtype) if main_grad is None else main_grad
-        update = Update(*map(zeros, self.update[:3], wanted[-4:]))  # Those are the functions' last arguments.
-        return _Gradients(
+        low, up, values = map(zeros, self.update[:3], wanted[-4:])  # Those are the functions' last arguments.
+        update = Update(low, up, values)
+        return Gradients(
             token_weights.float(), zeros(self.hidden, wanted[0]), weight, zeros(self.bias, wanted[2]), update
         )
 
-    def run(self, grads: _Gradients | None) -> Tensor:
+    def add_products(self, piece: Tensor, x: Tensor, chunk: slice, part: slice, grads: Gradients) -> None:
+        """`piece` is the gradient of one chunk's products with one part of the vocabulary."""
+        if grads.hidden is not None:
+            self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
+        if grads.weight is not None:
+            self.kernels.add_matmul(grads.weight[part], piece.t(), x)
+        if grads.bias is not None:
+            grads.bias[part] += piece.sum(0, dtype=torch.float32)
+        low, up, _, rows = self.update
+        if grads.update.low is not None and up is not None:
+            self.kernels.add_matmul(grads.update.low[chunk], piece, up[part])
+        if grads.update.up is not None and low is not None:
+            self.kernels.add_matmul(grads.update.up[part], piece.t(), low[chunk])
+        values = grads.update.values
+        if values is not None and rows is not None and (own := rows.within(part)).stop > own.start:
+            self.kernels.add_matmul(values[own], piece.index_select(1, rows.index[own] - part.start).t(), x)
+
+
+class _Pass(Walk):
+    """The cross-entropy."""
+
+    columns: Tensor
+    is_best: Tensor | None = None
+
+    def run(self, labels: Tensor, grads: Gradients | None) -> Tensor:
+        self.columns = labels - self.head.first_id
         losses = self.hidden.new_empty(len(self.hidden), dtype=torch.float32)
         # It serves every chunk. In one block, a CPU would map it afresh at each step, and fault on every page.
         sizes = (self.longest * (part.stop - part.start) for part in self.parts)
@@ -198,7 +220,7 @@ class _Pass:
                 losses[chunk] = self._run_chunk(chunk, grads, store)
         return losses
 
-    def _run_chunk(self, chunk: slice, grads: _Gradients | None, store: list[Tensor] | None) -> Tensor:
+    def _run_chunk(self, chunk: slice, grads: Gradients | None, store: list[Tensor] | None) -> Tensor:
         x, columns, cap = self.hidden[chunk].to(self.dtype), self.columns[chunk], self.head.softcap
         tokens, exponentiate = len(x), self.kernels.loss_steps.exponentiate
         # Allocated up front: small tensors that outlive large ones fragment a CPU's heap.
@@ -207,7 +229,7 @@ class _Pass:
         for number, part in enumerate(self.parts):
             index, inside = _locate(columns, part)
             bias = None if self.bias is None else self.bias[part]
-            piece = None if store is None else _piece_of(store[number], part, tokens)
+            piece = None if store is None else piece_of(store[number], part, tokens)
             products = self.kernels.matmul(
                 x, self.weight[part].t(), out=piece if self.kernels.fuses_loss_steps else None
             )
@@ -242,7 +264,7 @@ class _Pass:
         peaks: Tensor,
         log_sum: Tensor,
         target: Tensor,
-        grads: _Gradients,
+        grads: Gradients,
     ) -> None:
         scale = grads.token_weights[chunk] * self.head.multiplier
         # The label's entry is its probability minus one. In 16 bits that would cancel, so it is formed here.
@@ -252,27 +274,12 @@ class _Pass:
         factors = peaks.sub_(log_sum[:, None]).exp_().mul_(scale[:, None])
         for number, part in enumerate(self.parts):
             index, inside = _locate(self.columns[chunk], part)
-            piece = _piece_of(store[number], part, len(x)).to(self.dtype)
+            piece = piece_of(store[number], part, len(x)).to(self.dtype)
             self.kernels.loss_steps.to_gradient(piece, factors[number], index, inside, at_label)
-            if grads.hidden is not None:
-                self.kernels.add_matmul(grads.hidden[chunk], piece, self.weight[part])
-            if grads.weight is not None:
-                self.kernels.add_matmul(grads.weight[part], piece.t(), x)
-            if grads.bias is not None:
-                grads.bias[part] += piece.sum(0, dtype=torch.float32)
-            self._add_to_update(piece, x, chunk, part, grads.update)
-
-    def _add_to_update(self, piece: Tensor, x: Tensor, chunk: slice, part: slice, grads: Update) -> None:
-        low, up, _, rows = self.update
-        if grads.low is not None and up is not None:
-            self.kernels.add_matmul(grads.low[chunk], piece, up[part])
-        if grads.up is not None and low is not None:
-            self.kernels.add_matmul(grads.up[part], piece.t(), low[chunk])
-        if grads.values is not None and rows is not None and (own := rows.within(part)).stop > own.start:
-            self.kernels.add_matmul(grads.values[own], piece.index_select(1, rows.index[own] - part.start).t(), x)
+            self.add_products(piece, x, chunk, part, grads)
 
 
-def _piece_of(room: Tensor, part: slice, tokens: int) -> Tensor:
+def piece_of(room: Tensor, part: slice, tokens: int) -> Tensor:
     return room[: tokens * (part.stop - part.start)].view(tokens, -1)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from mindspeed_llm import device
 from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.layers import fused_loss
+from mindspeed_llm.layers import fused_divergence, fused_loss
+from mindspeed_llm.layers.fused_divergence import Divergence, Logits
 from mindspeed_llm.layers.head_update import NO_UPDATE, HeadFactors, Update
 from mindspeed_llm.layers.parallel_linear import parallel_linear
 
@@ -90,6 +91,35 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
         """
         return self(hidden, weight, _loss=(labels, token_weights, True, backward_scale, rows))
 
+    def divergence(
+        self,
+        hidden: Tensor,
+        teacher: Logits,
+        kind: Divergence,
+        weight: Tensor | None = None,
+        backward_scale: Tensor | None = None,
+        *,
+        rows: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """From a teacher's distributions, and this head's own entropy, each summed over the tokens in `rows`.
+
+        `rows` is as for `token_losses`, and `backward_scale` as for `weighted_loss`.
+        """
+        return self(hidden, weight, _divergence=(teacher, kind, backward_scale, rows))
+
+    def chosen_states(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """[token, width] on every rank, from the [sequence, batch, width] states that the head takes."""
+        if self.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, True, group=self.tp_group)
+        elif self.allreduce_dgrad:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+        states = hidden.reshape(-1, hidden.size(-1))
+        return states.index_select(0, rows) if len(rows) < len(states) else states
+
+    def logits_of(self, states: Tensor, weight: Tensor | None = None) -> Logits:
+        """Of its `chosen_states`, for a `divergence`. Nothing is computed yet."""
+        return Logits(states, self._checked(weight), self.bias, self.head)
+
     def token_scores(self, states: Tensor, labels: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For [token, width] states that all ranks hold: the losses, and whether each label is the likeliest."""
         return fused_loss.token_scores(
@@ -116,9 +146,19 @@ class SegmentedColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
         return NO_UPDATE if factors is None else factors.for_states(states)
 
     def forward(
-        self, input_: Tensor, weight: Tensor | None = None, *args: Any, _loss: Any = None, **kwargs: Any
+        self,
+        input_: Tensor,
+        weight: Tensor | None = None,
+        *args: Any,
+        _loss: Any = None,
+        _divergence: tuple[Logits, Divergence, Tensor | None, Tensor] | None = None,
+        **kwargs: Any,
     ) -> Any:
         # The losses come through here because Megatron waits for a sharded optimizer's weights in a forward hook.
+        if _divergence is not None:
+            teacher, kind, scale, rows = _divergence
+            own = self.logits_of(self.chosen_states(input_, rows), weight)
+            return fused_divergence.summed(own, teacher, kind, scale, self.update_for(own.states))
         if _loss is None:
             return super().forward(input_, weight, *args, **kwargs)
         return self._loss(input_, self._checked(weight), *_loss)
