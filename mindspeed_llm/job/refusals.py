@@ -14,6 +14,7 @@ from mindspeed_llm.models.architecture import Architecture
 from mindspeed_llm.models.blocks.base import Feature
 from mindspeed_llm.models.gpt import needs_flash_attention, uses_flash_attention
 from mindspeed_llm.objectives import OBJECTIVES
+from mindspeed_llm.objectives.rollouts import RolloutOptions
 from mindspeed_llm.patches.arguments import has_transformer_engine
 
 FOR_TRAINING = (
@@ -51,6 +52,10 @@ def refuse_for_objective(arguments: Arguments) -> None:
             if name == "json_keys":
                 cure = "Name your keys with --map-keys"
             raise UserError(f"{arguments.flag(name)} does not apply to {'text' if is_text else 'samples'}. {cure}.")
+    for name in filter(arguments.given, RolloutOptions.names()) if objective.chosen_by else ():
+        if name not in objective.settings:
+            switch = arguments.flag(objective.chosen_by[0])
+            raise UserError(f"{arguments.flag(name)} would be ignored without {switch}. Add that, or leave it out.")
     for other in OBJECTIVES.values():
         for name in other.settings:
             # Megatron's flags for its own GRPO have always passed, with a note.

@@ -33,6 +33,7 @@ from mindspeed_llm.job import (
     rollouts,
     save_flags,
     stages,
+    teachers,
     terminators,
     training_flags,
     vocabulary,
@@ -67,6 +68,7 @@ class ResolvedJob:
     recovery: Recovery | None
     length: length.Length
     hub: Session
+    teacher: teachers.ResolvedTeacher | None
 
 
 def begin(arguments: Arguments, command: str, environment: Environment) -> str:
@@ -123,6 +125,7 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
     adapter, new_rows = vocabulary.settle(arguments, start, hf_model, encoder, adapter, loaded)
     model_flags.settle_vocabulary(arguments, tokenizer_size, start.rank_files)
     stages.settle_split(arguments, args.seq_length, updates_weights=trains and adapter is None)
+    teacher = teachers.resolve(arguments, environment, start, encoder)
 
     if encoder is not None and sources is not None:
         data = job_data.prepare(
@@ -142,7 +145,8 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
         run_length.is_finished = run_length.is_finished or best_flags.has_stopped(
             arguments, best, run_length.first_iteration
         )
-    record = _record(arguments, environment, start, hf_model, weights, data, digest)
+    record = _record(arguments, environment, start, hf_model, weights, data, digest, teacher)
+    job = replace(_job(arguments, environment, weights, record, data, encoder, run_length), reference=reference)
     return ResolvedJob(
         arguments=arguments,
         trains=trains,
@@ -151,12 +155,13 @@ def _resolve(config: JobConfig, environment: Environment) -> ResolvedJob:
         sources=sources,
         data=data,
         encoder=encoder,
-        job=replace(_job(arguments, environment, weights, record, data, encoder, run_length), reference=reference),
+        job=teacher.joined_to(job) if teacher else job,
         policy=policy,
         best=best,
         recovery=recovery,
         length=run_length,
         hub=environment.hub,
+        teacher=teacher,
     )
 
 
@@ -210,10 +215,11 @@ def _record(
     weights: Weights,
     data: job_data.Data,
     digest: str | None,
+    teacher: teachers.ResolvedTeacher | None,
 ) -> RunRecord:
     """Also has Megatron validate the arguments."""
     earlier, has_read = start.record or RunRecord(), environment.reads_files
-    training = training_flags.finish(arguments, start)
+    training = training_flags.finish(arguments, start) | (teacher.recorded if teacher else {})
     begins_here = has_read and (isinstance(weights.initial, HfWeights) or (earlier.origin and start.is_own_run))
     base = weights.initial if weights.adapter else weights.reference
     record = RunRecord(

@@ -159,6 +159,8 @@ def settle_objective(arguments: Arguments, start: Start, command: str) -> Start:
     elif command == "finetune":
         carries_on = start.continues and stored in OBJECTIVES and not OBJECTIVES[stored].reads_text
         args.stage = args.stage or (stored if carries_on else for_samples)
+    if record and start.continues and args.stage == stored:
+        arguments.default({name: record.training[name] for name in objectives.of(args).chosen_by}, Source.CHECKPOINT)
     adds_adapters = (args.lora_r or args.qlora or args.lora_load) and not has_adapters
     if not start.continues or (args.stage == stored and not adds_adapters):
         return start

@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from mindspeed_llm.objectives.base import DataKind, Objective
+from mindspeed_llm.objectives.distill import Distill
 from mindspeed_llm.objectives.dpo import Dpo
 from mindspeed_llm.objectives.grpo import Grpo
 from mindspeed_llm.objectives.pretrain import Pretrain
@@ -18,6 +19,7 @@ OBJECTIVES: dict[str, Objective] = {
         Sft(),
         Dpo(),
         Grpo(),
+        Distill(),
     )
 }
 

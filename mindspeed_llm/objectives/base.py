@@ -22,10 +22,12 @@ class Objective(ABC):
             refused beside another objective.
         shared_options: More of them, which other objectives have too.
         fixed: Those that a resumed run may not change.
+        chosen_by: Those that choose its data, which a resumed run inherits before all others.
         given_again: Those that are never inherited.
         incidental: Those that change no result.
         predicts_tokens: Its loss is the next token's cross-entropy, so MTP's and an indexer's losses can join it.
         has_reference: It also runs the model that the run started from, frozen.
+        has_teacher: It also runs `--teacher`, which its forward step is given as `teacher`.
         reference_setting: The one of its settings that chooses that model where there are adapters: `base`, or
             `start`, which has the starting adapters. Without such a setting, it is `start`.
         metrics: What its step reports beside the loss, each with its key in a row of metrics. With any, the loss is
@@ -38,10 +40,12 @@ class Objective(ABC):
     options: ClassVar[type[Options] | None] = None
     shared_options: ClassVar[tuple[type[Options], ...]] = ()
     fixed: ClassVar[tuple[str, ...]] = ()
+    chosen_by: ClassVar[tuple[str, ...]] = ()
     given_again: ClassVar[tuple[str, ...]] = ()
     incidental: ClassVar[tuple[str, ...]] = ()
     predicts_tokens: ClassVar[bool] = False
     has_reference: ClassVar[bool] = False
+    has_teacher: ClassVar[bool] = False
     reference_setting: ClassVar[str | None] = None
     metrics: ClassVar[Mapping[str, str]] = {}
     judged_by: ClassVar[str] = "lm loss"
