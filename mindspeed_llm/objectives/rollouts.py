@@ -25,7 +25,10 @@ def check(args: Namespace) -> None:
         **{name: getattr(args, name) for name in (*_DROPOUTS, "pack", "padded_samples", "loss_per_micro_batch")},
         "prompt_type": args.prompt_type,
         "moe_expert_capacity_factor": args.moe_expert_capacity_factor is not None,
+        # The router draws these from the training's generator, even in evaluation.
         "moe_input_jitter_eps": args.moe_input_jitter_eps,
+        "moe_router_force_load_balancing": args.moe_router_force_load_balancing,
+        "moe_router_force_biased": args.moe_router_force_biased is not None,
     }
     if name := next(filter(clashes.get, clashes), None):
         raise UserError(
