@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.decoding import Decoding
-from mindspeed_llm.inference.sampling import sample
+from mindspeed_llm.inference.sampling import Sampler, keys_of
 from mindspeed_llm.inference.text import TextStream, cut_at_stop
 
 
@@ -22,9 +22,8 @@ def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(temperat
     chances = TemperatureLogitsWarper(temperature)(None, logits)
     chances = TopPLogitsWarper(top_p or 1.0)(None, TopKLogitsWarper(top_k or 12)(None, chances)).softmax(1)[0]
     decoding = Decoding(temperature=temperature, top_k=top_k, top_p=top_p)
-    counts = sample(logits.repeat(draws, 1), decoding, [divmod(draw, 100) for draw in range(draws)]).bincount(
-        minlength=12
-    )
+    keys = torch.from_numpy(keys_of(decoding.seed, [divmod(draw, 100) for draw in range(draws)]))
+    counts = Sampler(decoding).choose(logits.repeat(draws, 1), keys)[0].long().bincount(minlength=12)
     assert ((counts - draws * chances).abs() <= 4 * (draws * chances * (1 - chances)).sqrt()).all()
 
 

@@ -219,8 +219,9 @@ def test_each_stage_holds_only_its_own_layers_and_has_a_batch_in_flight(deep_mod
                 lambda self, *args, real=real, name=name: events.append((name, self)) or real(self, *args),
             )
         model.generate(PROMPTS, max_new_tokens=3)
-        assert [name for name, _ in events[:4]] == ["take_off", "take_off", "land", "take_off"]
-        assert list(events[0][1]._cache._layers) == [[1, 2, 3, 4], [5]][int(os.environ["RANK"])]
+        assert [name for name, _ in events[:6]] == ["land", "take_off"] * 3
+        assert events[1][1] is events[5][1] is not events[3][1]
+        assert list(events[0][1]._stepper.cache.layers) == [[1, 2, 3, 4], [5]][int(os.environ["RANK"])]
 
     in_layout(check, 2)
 

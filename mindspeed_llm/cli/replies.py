@@ -4,7 +4,7 @@ import json
 import sys
 
 from mindspeed_llm import console
-from mindspeed_llm.inference.search import Generation
+from mindspeed_llm.inference.rows import Generation
 
 
 def stream(number: int, text: str) -> None:

@@ -16,8 +16,10 @@ from mindspeed_llm import console
 from mindspeed_llm.device import (
     adamw,
     blocked_attention,
+    cached_attention,
     delta_rule,
     loss_steps,
+    noise,
     partial_attention,
     pinned,
     routing,
@@ -26,6 +28,7 @@ from mindspeed_llm.device import (
 from mindspeed_llm.device.adamw import Buffers, Hyperparameters
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.autograd import Context, first_order
+from mindspeed_llm.device.cached_attention import Columns
 from mindspeed_llm.device.capture import GraphPool, exact
 from mindspeed_llm.device.delta_rule import DeltaInputs, Documents
 from mindspeed_llm.device.qkv import Angles, HeadNorms
@@ -297,6 +300,23 @@ class Device(ABC):
         self, query: Tensor, key: Tensor, value: Tensor, sizes: Sequence[int], edges: Tensor, rule: AttentionRule
     ) -> Tensor:
         return _one_by_one(self.attention_with_sinks, (query, key, value), sizes, rule)
+
+    def attend_to_cache(
+        self, query: Tensor, keys: Tensor, values: Tensor, columns: Columns, rule: AttentionRule
+    ) -> Tensor:
+        """[row, query group, head, width] queries over the first rows of [slot, query group, column, width] tensors."""
+        keys, values = keys[: len(query), :, : columns.span], values[: len(query), :, : columns.span]
+        if (dtype := self.attention_dtype(keys)) == query.dtype:
+            return cached_attention.attend(query, keys, values, columns, rule)
+        return cached_attention.attend(query.to(dtype), keys.to(dtype), values.to(dtype), columns, rule).type_as(query)
+
+    def skips_unseen_columns(self, dtype: torch.dtype) -> bool:
+        """Whether `attend_to_cache` costs the same at any `span`."""
+        return False
+
+    def gumbel_noise(self, keys: Tensor, width: int) -> Tensor:
+        """[row, width] in fp32, from each row's three keys of 32 bits."""
+        return noise.gumbel(keys, width)
 
     def delta_rule(self, inputs: DeltaInputs, documents: Documents | None) -> tuple[Tensor, Tensor]:
         """The [batch, sequence, value head, width] output, and each row's last [value head, key, value] state."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mindspeed_llm.device import cpu_as_cuda, cpu_attention, cpu_kernels
+from mindspeed_llm.device import cpu_as_cuda, cpu_attention, cpu_kernels, noise
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device, equally_wide
 
@@ -119,6 +119,9 @@ class Cpu(Device):
         if torch.is_inference_mode_enabled():  # Ours only saves memory for backward.
             return super().rms_norm(x, weight, eps)
         return cpu_kernels.RMSNorm.apply(x, weight, eps)
+
+    def gumbel_noise(self, keys: Tensor, width: int) -> Tensor:
+        return noise.gumbel_on_the_host(keys, width)
 
     def l2_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return cpu_kernels.l2_norm(tensors)

@@ -14,6 +14,7 @@ from mindspeed_llm.device import cuda_varlen, fla_kernels, sinks
 from mindspeed_llm.device.adamw import Buffers, Hyperparameters
 from mindspeed_llm.device.attention_rule import AttentionRule
 from mindspeed_llm.device.base import Device, equally_wide
+from mindspeed_llm.device.cached_attention import Columns
 from mindspeed_llm.device.capture import GraphPool
 from mindspeed_llm.device.delta_rule import DeltaInputs, Documents
 from mindspeed_llm.device.graph_pool import TorchGraphPool
@@ -158,6 +159,21 @@ class Cuda(Device):
 
         kernel = sinks.Kernel(forward, backward, contextlib.nullcontext)
         return sinks.WithSinks.apply(query, key, value, rule.sinks, kernel)
+
+    def attend_to_cache(
+        self, query: Tensor, keys: Tensor, values: Tensor, columns: Columns, rule: AttentionRule
+    ) -> Tensor:
+        if self.skips_unseen_columns(query.dtype):
+            kernels = _triton_kernels("cuda_decoding")
+            if query.size(2) <= kernels.MAX_HEADS and max(keys.size(3), values.size(3)) <= kernels.MAX_WIDTH:
+                return kernels.attend(query, keys, values, columns.positions, rule)
+        return super().attend_to_cache(query, keys, values, columns, rule)
+
+    def skips_unseen_columns(self, dtype: torch.dtype) -> bool:
+        return dtype != torch.float32 and _has_flash()
+
+    def gumbel_noise(self, keys: Tensor, width: int) -> Tensor:
+        return _triton_kernels("cuda_decoding").gumbel(keys, width)
 
     def delta_rule(self, inputs: DeltaInputs, documents: Documents | None) -> tuple[Tensor, Tensor]:
         return fla_kernels.delta_rule(inputs, documents) or super().delta_rule(inputs, documents)

@@ -4,18 +4,18 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from mindspeed_llm.data.messages import Tool
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.inference import generation, scoring
+from mindspeed_llm.inference import graphs, rollouts, scoring
 from mindspeed_llm.inference.decoding import Decoding
+from mindspeed_llm.inference.generation import Engine
 from mindspeed_llm.inference.pipeline import Pipeline
 from mindspeed_llm.inference.prompts import Conversation, Prompts, Text, checked_tools
 from mindspeed_llm.inference.rollouts import Completion
+from mindspeed_llm.inference.rows import Generation, Rules, TextRow
 from mindspeed_llm.inference.scoring import Score
-from mindspeed_llm.inference.search import Generation, Request, Rules
 
 type TextCallback = Callable[[int, str], object]
 
@@ -30,10 +30,13 @@ class LanguageModel:
         stop_tokens: Collection[int],
         batch_size: int,
         seed: int = Decoding.seed,
+        *,
+        has_graphs: bool = False,
     ) -> None:
         self.seed = seed
         self.pipeline, self.prompts, self.batch_size = Pipeline(stages), prompts, batch_size
         self.stop_tokens = frozenset(stop_tokens)
+        self._engine = Engine(self.pipeline, has_graphs=has_graphs and not graphs.obstacle(self.pipeline.config))
 
     @property
     def tokenizer(self) -> Any:
@@ -88,31 +91,22 @@ class LanguageModel:
         stops = self.prompts.special_tokens_with(decoding.stop) | (
             self.chat_stop_tokens if is_chat else self.stop_tokens
         )
-        requests = []
+        rules, texts = Rules(decoding, stops, self.context_length, on_text), []
         for number, (row, own) in enumerate(zip(rows, tools or [()] * len(rows), strict=True), first):
             decode = functools.partial(
                 self.prompts.encoder.decode, skip_special_tokens=not (own or shows_special_tokens)
             )
-            room = min(decoding.max_new_tokens, self.context_length - len(row))
-            requests.append(Request(number, row, room, decode, own))
-        return generation.generate(self.pipeline, requests, Rules(decoding, stops, on_text), self.batch_size)
+            texts.append(TextRow(number, row, rules, decode, own))
+        return self._engine.generate(texts, rules, self.batch_size)
 
     def roll_out(
         self, rows: Sequence[list[int]], decoding: Decoding, *, group_size: int, first: int, is_chat: bool
     ) -> list[Completion]:
         """`group_size` completions of each row, in order. Their numbers, from `first`, seed their draws."""
-        requests = [
-            Request(number, row, min(decoding.max_new_tokens, self.context_length - len(row)), lambda ids: "")
-            for number, row in enumerate((row for row in rows for _ in range(group_size)), first)
-        ]
-        rules = Rules(decoding, self.chat_stop_tokens if is_chat else self.stop_tokens, None)
-        results = generation.generate(self.pipeline, requests, rules, self.batch_size)
-        own = {each.number: each.log_probs for each in requests if each.log_probs}
-        found = {number: values for part in self.pipeline.ranks.from_all(own) for number, values in part.items()}
-        return [
-            Completion(np.array(each.token_ids, np.int32), np.array(found[number], np.float32), each.ended_by)
-            for number, each in enumerate(results, first)
-        ]
+        rules = Rules(decoding, self.chat_stop_tokens if is_chat else self.stop_tokens, self.context_length)
+        return rollouts.roll_out(
+            self._engine, rows, rules, group_size=group_size, first=first, batch_size=self.batch_size
+        )
 
     def score(self, texts: Sequence[Text], contexts: Sequence[Text] | None = None) -> list[Score]:
         """The log-probabilities of each text's tokens after its context. Without one, of all but its first token."""

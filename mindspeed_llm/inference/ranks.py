@@ -2,17 +2,21 @@
 
 import datetime
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mindspeed_llm import device
 
 # A rank may wait for a person to type. One that dies ends the wait at once, by closing its connections.
 _PATIENCE = datetime.timedelta(days=365)
+_GATHERED_AT_ONCE = 2**24  # Numbers, from all copies together.
 
 
 class Ranks:
@@ -39,6 +43,20 @@ class Ranks:
         dist.all_gather_object(values, value, self._world)
         return values
 
+    def from_all_copies(self, own: NDArray[np.int32]) -> Sequence[NDArray[np.int32]]:
+        """Each copy's array, padded to the longest, over the devices' links. All ranks of a copy give the same."""
+        if self.copies == 1:
+            return [own]
+        # On the host, where the wait for the slowest copy has no time-out.
+        dist.all_reduce(longest := torch.tensor([len(own)]), dist.ReduceOp.MAX, self._world)
+        padded = torch.from_numpy(np.pad(own, (0, int(longest) - len(own))))
+        found, size = padded.new_empty(self.copies, len(padded)), max(1, _GATHERED_AT_ONCE // self.copies)
+        for piece, target in zip(padded.split(size), found.split(size, 1), strict=True):
+            piece = device.current().upload(piece)
+            dist.all_gather_into_tensor(gathered := piece.new_empty(target.numel()), piece, _across_copies())
+            target.copy_(gathered.view(target.shape).cpu())
+        return list(found.numpy())
+
     def from_last(self, value: Any) -> Any:
         values = [value]
         if self._world is not None:
@@ -49,8 +67,26 @@ class Ranks:
     def in_any_copy(is_true: bool) -> bool:
         """Among the ranks that hold the same stage."""
         count = device.current().upload(torch.tensor([int(is_true)]))
-        dist.all_reduce(count, group=parallel_state.get_data_parallel_group())
+        dist.all_reduce(count, group=_across_copies())
         return bool(count)
+
+
+class Decision:
+    """Tokens and scores on their way to the host. With `ranks`, from the rank that decides to the rest of its copy."""
+
+    def __init__(self, ranks: Ranks | None, made: Tensor | None, shape: Sequence[int]) -> None:
+        self._values = torch.empty(shape) if made is None else made.cpu()
+        self._sharing = ranks and ranks.start_sharing(self._values)
+
+    def result(self) -> Tensor:
+        if self._sharing is not None:
+            self._sharing.wait()
+        return self._values
+
+
+def _across_copies() -> dist.ProcessGroup:
+    """A context-parallel rank has all of its stage's weights, so it generates as part of a copy of its own."""
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
 
 def current_ranks() -> Ranks:

@@ -24,6 +24,7 @@ from mindspeed_llm.config import LayerSettings
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.hf.model import HfModel
+from mindspeed_llm.inference import graphs
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.model import LanguageModel
 from mindspeed_llm.inference.prompts import Prompts, stop_tokens
@@ -100,7 +101,9 @@ class ResolvedModel:
         with refusals_as_errors(also_failures=False):
             built = config.get_builder_cls()(config).build_distributed_models(groups, wrap_with_ddp=False)
         own = [stage.eval().requires_grad_(False) for stage in unwrap_model(built)]
-        return LanguageModel(own, self.prompts, stops, args.micro_batch_size, args.seed)
+        return LanguageModel(
+            own, self.prompts, stops, args.micro_batch_size, args.seed, has_graphs=args.device_graphs == "on"
+        )
 
 
 def is_inference(config: JobConfig) -> bool:
@@ -231,6 +234,10 @@ def _check(arguments: Arguments) -> None:
     layout.data_parallel_size(arguments)
     layout.check_model_divides(arguments)
     idle.check(arguments, reads_data=False)
+    is_wanted = args.device_graphs == "on" or (args.device_graphs == "auto" and device.current().trusts_graphs)
+    if (obstacle := graphs.obstacle(args)) and args.device_graphs == "on":
+        arguments.tell(f"note: --device-graphs does not work with {obstacle}, so it is off.")
+    args.device_graphs = "on" if is_wanted and not obstacle else "off"
 
 
 def _with_stored(args: Namespace, weights: Weights, start: resume.Start, loaded: object) -> Weights:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -95,12 +95,13 @@ class FlashAttention(torch.nn.Module):
         self.softmax_scale = softmax_scale
         is_windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, max(1, layer_number))
         self.window = config.window_size[0] if is_windowed else None
-        self.slopes = None  # Not a buffer, which would be rounded to 16 bits.
+        self.slopes: Tensor | None = None  # Not a buffer, which would be rounded to 16 bits.
         if Traits.of(config).alibi:
             slopes = alibi_slopes(config.num_attention_heads).to(device.current().torch_device())
             self.slopes = slopes.chunk(config.tensor_model_parallel_size)[
                 parallel_state.get_tensor_model_parallel_rank()
             ]
+        self._all_slopes = self.slopes
 
     def rule(
         self, width: int, *, causal: bool = True, visible: Tensor | None = None, sinks: Tensor | None = None
@@ -115,6 +116,10 @@ class FlashAttention(torch.nn.Module):
             slopes=self.slopes,
             sinks=None if sinks is None else sinks.float(),
         )
+
+    def whole_rule(self, width: int, **options: Any) -> AttentionRule:
+        """For all of this tensor rank's heads, of which context parallelism may leave `rule` a part."""
+        return replace(self.rule(width, **options), slopes=self._all_slopes)
 
     def dropout_stream(self, rule: AttentionRule) -> contextlib.AbstractContextManager[None]:
         """Each rank's heads need their own mask. With sequence parallelism the whole block is on that stream."""
@@ -144,8 +149,10 @@ class FlashAttention(torch.nn.Module):
             query.size(-1), causal=causal, visible=None if attention_mask is None else ~attention_mask, sinks=sinks
         )
         cache = getattr(packed_seq_params, "cache", None)
-        if cache is not None and (output := cache.attend(self.layer_number, query, key, value, rule)) is not None:
-            return output.flatten(1)
+        if cache is not None:
+            rule = self.whole_rule(query.size(-1), causal=causal, sinks=sinks)
+            if (output := cache.attend(self.layer_number, query, key, value, rule)) is not None:
+                return output.flatten(1)
         with self.dropout_stream(rule):
             if packed_seq_params is not None:
                 return attend_packed(query, key, value, packed_seq_params, rule).flatten(1).contiguous()

@@ -45,6 +45,8 @@ class ContextParallelAttention(FlashAttention):
 
         Packed lengths are those of the whole row, of which this rank has its two chunks.
         """
+        if getattr(packed_seq_params, "cache", None) is not None:  # While generating, each rank has its own rows.
+            return super().forward(query, key, value, None, attn_mask_type, attention_bias, packed_seq_params, sinks)
         is_packed, split = packed_seq_params is not None, self._split
         if attention_bias is not None or isinstance(attention_mask, Tensor):
             raise NotImplementedError("context parallelism takes no bias, and a mask only as a list of blocks")

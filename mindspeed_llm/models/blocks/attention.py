@@ -19,7 +19,7 @@ from mindspeed_llm.layers.attention import FlashAttention, unsupported_attention
 from mindspeed_llm.layers.context.attention import ContextParallelAttention
 from mindspeed_llm.layers.self_attention import FusedSelfAttention
 from mindspeed_llm.models.blocks.base import Feature, MicroBatch, Mixer, Split, SplitSize
-from mindspeed_llm.models.blocks.cache import KeyValueCache
+from mindspeed_llm.models.blocks.cache import CacheStep
 from mindspeed_llm.models.blocks.decoding import MixerStep, Rotation, linear_step
 from mindspeed_llm.models.blocks.parameter import Norm, Parameter, linear
 from mindspeed_llm.models.blocks.specs import substituted
@@ -190,12 +190,12 @@ class Attention(Mixer):
             return None
         config, number, rotary = module.config, module.layer_number, device.current().rotary
         groups, size = module.num_query_groups_per_partition, module.hidden_size_per_attention_head
-        rule, magnitude = module.core_attention.rule(size), module._yarn_concentration_factor
+        rule, magnitude = module.core_attention.whole_rule(size), module._yarn_concentration_factor
         norms = (module.q_layernorm, module.k_layernorm) if config.qk_layernorm or config.qk_l2_norm else None
         qkv, projection = linear_step(module.linear_qkv), linear_step(module.linear_proj)
         interleaved = config.rotary_interleaved
 
-        def step(x: Tensor, rotation: Rotation, cache: KeyValueCache) -> Tensor:
+        def step(x: Tensor, rotation: Rotation, cache: CacheStep) -> Tensor:
             # Each query group has its queries, then its key, then its value.
             heads = qkv(x).view(x.size(0), groups, -1, size)
             asking = heads[:, :, :-1]

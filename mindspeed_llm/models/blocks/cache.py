@@ -1,137 +1,177 @@
-"""One stage's keys, values and recurrent states while generating, and attention of one new token a row.
+"""One rank's keys, values and recurrent states while generating.
 
-Rows end in the same column, so that every step writes one column. Shorter prompts have hidden columns on their left.
+A pass over prompts leaves a `Prefill`. Its rows are then seated in the slots of a `KeyValueCache`, as often as a
+prompt is continued. Each slot has its own position, and a layer with a window uses its columns as a ring.
 """
 
-import math
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_llm import device
 from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.cached_attention import Columns
 
-_LEAST_ROOM = 128
+_SEATED_AT_ONCE = 2**15  # Tokens. Each is copied on its way.
 
 
 @dataclass
 class _Layer:
-    tensors: list[Tensor]  # Keys and values: [row, query group, column, width].
-    first: int  # The column that they begin with. A windowed layer forgets the earlier ones.
+    tensors: list[Tensor]  # Keys and values.
+    window: int | None
 
 
-class KeyValueCache:
-    def __init__(self, prompt_lengths: Sequence[int]) -> None:
-        self._columns = max(prompt_lengths)
-        self._starts = [self._columns - length for length in prompt_lengths]
-        self._layers: dict[int, _Layer] = {}
-        self._hidden: dict[int, Tensor | None] = {}
-        self.states: dict[int, list[Tensor]] = {}  # Of each recurrent layer: [row, ...] tensors.
-        is_prompt = torch.arange(self._columns) >= torch.tensor(self._starts)[:, None]
-        self._prompt_places: Tensor | None = device.current().upload(is_prompt.nonzero().t())
+def _reach(columns: int, window: int | None) -> int:
+    return columns if window is None else min(columns, window + 1)
 
-    def advance(self, parents: list[int]) -> None:
-        """Before each step. `parents` names the row that each of the new rows continues."""
-        self._prompt_places, self._hidden = None, {}
-        if parents != list(range(len(self._starts))):
-            self._starts = [self._starts[parent] for parent in parents]
-            rows = device.current().upload(torch.tensor(parents))
-            self.states = {number: [each[rows] for each in state] for number, state in self.states.items()}
-            for layer in self._layers.values():
-                used = self._columns - layer.first
-                layer.tensors = [_with_room(each[:, :, :used][rows], each.size(2)) for each in layer.tensors]
-        self._columns += 1
 
-    def attend(
-        self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
-    ) -> Tensor | None:
-        """Keeps [token, head, width] keys and values. None for the prompts, which need only ordinary attention."""
-        if self._prompt_places is not None:
-            self._keep_prompts(layer_number, (key, value), self._prompt_places, rule.window)
-            return None
-        rows = len(self._starts)
-        output = self.step(layer_number, query[:rows].unflatten(1, (key.size(1), -1)), key[:rows], value[:rows], rule)
-        # Sequence parallelism adds tokens that belong to no row.
-        return torch.nn.functional.pad(output.flatten(1), (0, 0, 0, len(query) - rows))
+def _on_device(values: Sequence[int] | np.ndarray) -> Tensor:
+    return device.current().upload(torch.from_numpy(np.asarray(values, np.int64)))
 
-    @property
-    def has_prompts(self) -> bool:
-        return self._prompt_places is None
+
+class Prefill:
+    """What the layers hand over for prompts that lie end to end. Its tensors are [token, query group, width]."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._lengths = lengths
+        self._kept: dict[int | None, Tensor] = {}
+        self.layers: dict[int, _Layer] = {}
+        self.states: dict[int, list[Tensor]] = {}  # Of each recurrent layer: [prompt, ...] tensors.
+
+    def attend(self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> None:
+        """Only keeps what later tokens will see, since prompts need ordinary attention."""
+        if (window := rule.window) not in self._kept:
+            ends = zip(itertools.accumulate(self._lengths), self._lengths, strict=True)
+            spans = [np.arange(end - _reach(length, window), end) for end, length in ends]
+            self._kept[window] = _on_device(np.concatenate(spans))
+        self.layers[layer_number] = _Layer([each.index_select(0, self._kept[window]) for each in (key, value)], window)
+
+    def places(self, prompts: Sequence[int], slots: Sequence[int], window: int | None) -> np.ndarray:
+        """For those prompts' kept tokens: [(place here, slot, position), token]."""
+        counts = [_reach(length, window) for length in self._lengths]
+        ends, parts = list(itertools.accumulate(counts)), []
+        for prompt, slot in zip(prompts, slots, strict=True):
+            back = np.arange(-counts[prompt], 0)
+            parts.append(np.stack([ends[prompt] + back, np.full_like(back, slot), self._lengths[prompt] + back]))
+        return np.concatenate(parts, 1)
+
+    @functools.cached_property
+    def _in_rows(self) -> Tensor:
+        longest = max(self._lengths)
+        return _on_device(np.stack((np.arange(longest) >= longest - np.array(self._lengths)[:, None]).nonzero()))
 
     def in_rows(self, tokens: Tensor) -> Tensor:
-        """From [token, ...] to [row, column, ...]: the prompts with zeros on their left, or one new column."""
-        if (places := self._prompt_places) is None:
-            return tokens[: len(self._starts), None]
-        rows = tokens.new_zeros(len(self._starts), self._columns, *tokens.shape[1:])
-        rows[places[0], places[1]] = tokens[: places.size(1)]
+        """From [token, ...] to [prompt, column, ...], with zeros on the left."""
+        rows = tokens.new_zeros(len(self._lengths), max(self._lengths), *tokens.shape[1:])
+        rows[*self._in_rows] = tokens[: sum(self._lengths)]
         return rows
 
     def in_tokens(self, rows: Tensor, count: int) -> Tensor:
-        """The reverse, for [row, column, width]."""
-        tokens = rows[:, 0] if (places := self._prompt_places) is None else rows[places[0], places[1]]
-        return torch.nn.functional.pad(tokens, (0, 0, 0, count - len(tokens)))
+        """The reverse, for [prompt, column, width]."""
+        return F.pad(rows[*self._in_rows], (0, 0, 0, count - sum(self._lengths)))
+
+
+class KeyValueCache:
+    """Its tensors are [slot, query group, column, width]. They stay where they are, unless it grows."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots, self.columns = slots, 0
+        self.layers: dict[int, _Layer] = {}
+        self.states: dict[int, list[Tensor]] = {}
+
+    @property
+    def bytes(self) -> int:
+        held = itertools.chain(*(layer.tensors for layer in self.layers.values()), *self.states.values())
+        return sum(each.nbytes for each in held)
+
+    def grow_to(self, columns: int) -> None:
+        """A ring that is still too small for its window has not gone round."""
+        self.columns = columns
+        for layer in self.layers.values():
+            if more := _reach(columns, layer.window) - layer.tensors[0].size(2):
+                layer.tensors = [F.pad(each, (0, 0, 0, more)) for each in layer.tensors]
+
+    def seat(self, prefill: Prefill, prompts: Sequence[int], slots: Sequence[int], *, is_last: bool) -> None:
+        """The last time, the prefill lets go of each layer as that is copied."""
+        places: dict[int | None, Sequence[Tensor]] = {}
+        for number in list(prefill.layers):
+            given = prefill.layers.pop(number) if is_last else prefill.layers[number]
+            size = _reach(self.columns, given.window)
+            if number not in self.layers:  # Zeros, since a weight of 0 would not hide a NaN.
+                tensors = [each.new_zeros(self.slots, each.size(1), size, each.size(2)) for each in given.tensors]
+                self.layers[number] = _Layer(tensors, given.window)
+            if given.window not in places:
+                table = prefill.places(prompts, slots, given.window)
+                table[2] %= size
+                places[given.window] = _on_device(table).split(_SEATED_AT_ONCE, 1)
+            for tokens, rows, columns in places[given.window]:
+                for stored, each in zip(self.layers[number].tensors, given.tensors, strict=True):
+                    stored.transpose(1, 2)[rows, columns] = each.index_select(0, tokens)
+        if prefill.states:
+            sources, targets = _on_device(np.array([prompts, slots]))
+            for number, state in prefill.states.items():
+                if number not in self.states:
+                    self.states[number] = [each.new_zeros(self.slots, *each.shape[1:]) for each in state]
+                for stored, each in zip(self.states[number], state, strict=True):
+                    stored.index_copy_(0, targets, each.index_select(0, sources))
+
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], columns: int) -> None:
+        """Their first columns. A slot may be on both sides."""
+        taken, given = _on_device(np.array([sources, targets]))
+        used = (each[:, :, :columns] for layer in self.layers.values() for each in layer.tensors)
+        for stored in itertools.chain(used, *self.states.values()):
+            stored[given] = stored[taken]
+
+
+class CacheStep:
+    """One new token in each of a cache's first slots, at the given positions.
+
+    Args:
+        span: Above every position.
+        is_even: Every position is just below that.
+    """
+
+    def __init__(self, cache: KeyValueCache, positions: Tensor, span: int, *, is_even: bool) -> None:
+        self._cache, self._positions, self._span, self._is_even = cache, positions, span, is_even
+        self._places: dict[tuple[int, int], tuple[Tensor, Columns]] = {}
+        self.rows, self.columns = len(positions), cache.columns
+        self._earlier = {number: [each[: self.rows] for each in state] for number, state in cache.states.items()}
+        self.states = {number: list(state) for number, state in self._earlier.items()}
+
+    def keep_states(self) -> None:
+        """Recurrent layers replace theirs."""
+        for number, state in self.states.items():
+            for stored, each in zip(self._earlier[number], state, strict=True):
+                if each is not stored:
+                    stored.copy_(each)
+
+    def attend(self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        """For [token, head, width] tensors. Sequence parallelism adds tokens that belong to no row."""
+        rows = self.rows
+        output = self.step(layer_number, query[:rows].unflatten(1, (key.size(1), -1)), key[:rows], value[:rows], rule)
+        return self.in_tokens(output.flatten(1)[:, None], len(query))
+
+    def in_rows(self, tokens: Tensor) -> Tensor:
+        return tokens[: self.rows, None]
+
+    def in_tokens(self, rows: Tensor, count: int) -> Tensor:
+        return rows[:, 0] if count == self.rows else F.pad(rows[:, 0], (0, 0, 0, count - self.rows))
 
     def step(self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """For [row, query group, head, width] queries, and one key and value for each group."""
-        layer, first = self._layers[layer_number], self._first_seen(self._columns - 1, rule.window)
-        if self._columns - layer.first > layer.tensors[0].size(2):
-            self._make_room(layer, first, self._columns - 1)
-        keys, values = (each.narrow(2, first - layer.first, self._columns - first) for each in layer.tensors)
-        keys.select(2, -1).copy_(key)
-        values.select(2, -1).copy_(value)
-        return _attend(query, keys, values, self._hidden_columns(first), rule)
-
-    def _first_seen(self, column: int, window: int | None) -> int:
-        return max(min(self._starts), 0 if window is None else column - window)
-
-    def _keep_prompts(self, layer_number: int, given: Sequence[Tensor], places: Tensor, window: int | None) -> None:
-        layer = _Layer(
-            [each.new_zeros(len(self._starts), each.size(1), self._columns, each.size(2)) for each in given], 0
-        )
-        for stored, each in zip(layer.tensors, given, strict=True):
-            stored[places[0], :, places[1]] = each[: places.size(1)]
-        self._make_room(layer, self._first_seen(self._columns, window), self._columns)
-        self._layers[layer_number] = layer
-
-    @staticmethod
-    def _make_room(layer: _Layer, first: int, stop: int) -> None:
-        """In proportion to what it holds, so that the copying comes to a constant for each token."""
-        size = stop - first + max(_LEAST_ROOM, (stop - first) // 4)
-        layer.tensors = [
-            _with_room(each[:, :, first - layer.first : stop - layer.first], size) for each in layer.tensors
-        ]
-        layer.first = first
-
-    def _hidden_columns(self, first: int) -> Tensor | None:
-        if first not in self._hidden:
-            self._hidden[first] = None
-            if max(self._starts) > first:
-                is_hidden = torch.arange(first, self._columns) < torch.tensor(self._starts)[:, None, None, None]
-                self._hidden[first] = device.current().upload(is_hidden)
-        return self._hidden[first]
-
-
-def _with_room(used: Tensor, columns: int) -> Tensor:
-    stored = used.new_empty(*used.shape[:2], columns, used.size(3))
-    stored[:, :, : used.size(2)] = used
-    return stored
-
-
-def _attend(query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, rule: AttentionRule) -> Tensor:
-    """Plain products: flash kernels gain little on one query, and some would be built anew for every length."""
-    if (dtype := device.current().attention_dtype(keys)) != query.dtype:
-        return _attend(query.to(dtype), keys.to(dtype), values.to(dtype), hidden, rule).to(query.dtype)
-    scores = (query * rule.scale) @ keys.mT
-    if rule.softcap is not None:
-        scores = scores.float().div_(rule.softcap).tanh_().mul_(rule.softcap)
-    if rule.slopes is not None:
-        behind = torch.arange(1 - keys.size(2), 1, device=scores.device)
-        scores = scores + rule.slopes.view(keys.size(1), -1, 1) * behind
-    if hidden is not None:
-        scores.masked_fill_(hidden, -math.inf)
-    if rule.sinks is not None:
-        sinks = rule.sinks.view(keys.size(1), -1, 1).expand(len(scores), -1, -1, -1)
-        return torch.cat([scores.float(), sinks], 3).softmax(-1)[..., :-1].type_as(values) @ values
-    return scores.softmax(-1).type_as(values) @ values
+        keys, values = self._cache.layers[layer_number].tensors
+        _, groups, size, _ = keys.shape
+        if (groups, size) not in self._places:
+            firsts = torch.arange(0, self.rows * groups * size, size, device=keys.device).view(-1, groups)
+            columns = Columns(self._positions, size, min(size, self._span), self._is_even)
+            self._places[groups, size] = (firsts + self._positions[:, None] % size).flatten(), columns
+        places, columns = self._places[groups, size]
+        keys.flatten(0, 2).index_copy_(0, places, key.flatten(0, 1))
+        values.flatten(0, 2).index_copy_(0, places, value.flatten(0, 1))
+        return device.current().attend_to_cache(query, keys, values, columns, rule)
