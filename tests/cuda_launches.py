@@ -1,4 +1,4 @@
-"""Each way in which training launches a Triton kernel, on meta tensors of Llama 3 8B's and Qwen3-30B-A3B's sizes.
+"""Each way in which we launch a Triton kernel, on meta tensors of Llama 3 8B's and Qwen3-30B-A3B's sizes.
 
 Every function takes first what changes from step to step, which is mostly the number of tokens.
 """
@@ -6,6 +6,8 @@ Every function takes first what changes from step to step, which is mostly the n
 import torch
 
 from mindspeed_llm.device.adamw import Buffers, Hyperparameters
+from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.cached_attention import Columns
 from mindspeed_llm.device.cuda import DEVICE as GPU
 from mindspeed_llm.device.qkv import Angles, HeadNorms
 from mindspeed_llm.device.routing import Groups
@@ -71,6 +73,19 @@ def adamw(step, has_copy=True, count=2**33 + 16, master=FP32):
     GPU.adamw([run], Hyperparameters(1, 0.9, 0.95, 1e-8, 0, step), meta(dtype=FP32))
 
 
+def attend_to_cache(rows, heads=4, key=128, value=128, has_extras=False):
+    """Its queries lie beside the keys. As the rows change, so does the cache's length."""
+    query, columns = meta(rows, 8, heads + 1, key)[:, :, :-1], min(1024, rows)
+    cached = [meta(rows, 8, columns, width) for width in (key, value)]
+    extras = {"softcap": 30.0, "slopes": meta(8 * heads, dtype=FP32), "sinks": meta(8 * heads, dtype=FP32)}
+    rule = AttentionRule(scale=0.1, **extras if has_extras else {})
+    GPU.attend_to_cache(query, *cached, Columns(meta(rows, dtype=torch.int64), columns, columns), rule)
+
+
+def gumbel_noise(rows):
+    GPU.gumbel_noise(meta(rows, 3, dtype=torch.int64), 128256)
+
+
 KERNELS = {
     norm: {"_add_rms_norm", "_add_rms_norm_backward"},
     split_qkv: {"_split_qkv", "_split_qkv_backward"},
@@ -81,4 +96,6 @@ KERNELS = {
     permute: {"_spread", "_collect"},
     grouped_products: {"_grouped_weight_grads"},
     adamw: {"_adamw"},
+    attend_to_cache: {"_attend_to_cache", "_join_splits"},
+    gumbel_noise: {"_gumbel"},
 }

@@ -84,7 +84,9 @@ def check(kernel, is_aligned=True):
     assert used["STACK"] == used["LOCAL"] == 0, f"{kernel.name} spills: {used}"
     assert kernel.metadata.shared <= SHARED_BYTES
     scalars = len(re.findall(r"tt\.load [^:]*: !tt\.ptr", kernel.asm["ttgir"]))
-    if is_aligned:
+    # These read one fp32 number for each head, or for each split of it.
+    scalars += min(widths.count(4), {"_attend_to_cache": 2, "_join_splits": widths.count(16) + 1}.get(kernel.name, 0))
+    if is_aligned and kernel.name != "_gumbel":  # That reads three keys and nothing else.
         assert 16 in widths and sum(each < 16 for each in widths) <= scalars, f"{kernel.name} loads {widths} bytes"
 
 
@@ -118,6 +120,9 @@ OTHERS = [
     (launches.grouped_products, {"totals": BF16}),
     (launches.adamw, {"has_copy": False, "count": 4096}),
     (launches.adamw, {"master": launches.INT16}),
+    (launches.attend_to_cache, {"heads": 8, "key": 64, "value": 64, "has_extras": True}),
+    (launches.attend_to_cache, {"heads": 1, "key": 192}),
+    (launches.attend_to_cache, {"heads": 16, "key": 256, "value": 256}),
 ]
 
 

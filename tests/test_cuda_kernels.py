@@ -10,9 +10,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from mindspeed_llm.device import cuda, remainders
+from mindspeed_llm.device import cuda, noise, remainders
 from mindspeed_llm.device.adamw import Buffers, Hyperparameters
 from mindspeed_llm.device.attention_rule import AttentionRule
+from mindspeed_llm.device.cached_attention import Columns
 from mindspeed_llm.device.cuda import DEVICE as GPU
 from mindspeed_llm.device.qkv import Angles, HeadNorms
 from mindspeed_llm.device.routing import Groups
@@ -418,6 +419,38 @@ def test_adamw_changes_nothing_under_a_scale_of_nan():
     assert all(itertools.starmap(torch.equal, zip(run, before, strict=True)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "key", "value", "programs", "has_extras"),
+    [(BF16, 3, 24, 16, 16, False), (FP16, 2, 136, 40, 24, True), (FP16, 1, 16, 16, 1, False)],
+)
+@WORKER.runs("_attend_to_cache", "_join_splits")
+def test_attention_over_a_cache_reads_only_each_rows_own_columns(dtype, heads, key, value, programs, has_extras):
+    size, positions = 150, [0, 64, 149, 333]  # The last has gone round its ring.
+    query = random(4, 2, heads + 1, key, dtype=dtype)[:, :, :-1]
+    keys, values = (random(5, 2, size, width, dtype=dtype) for width in (key, value))
+    for row, position in enumerate([*positions, -1]):
+        keys[row, :, position + 1 :] = values[row, :, position + 1 :] = math.nan
+    slopes, sinks = random(2, heads, 1).abs() / 20, random(2, heads, 1)
+    extras = {"softcap": 3.0, "slopes": slopes.flatten(), "sinks": sinks.flatten()} if has_extras else {}
+    columns = Columns(torch.tensor(positions, device=HERE), size, size)
+    with mock.patch.object(cuda._triton_kernels("cuda_decoding"), "_PROGRAMS", programs):
+        output = GPU.attend_to_cache(query, keys, values, columns, AttentionRule(scale=0.2, **extras))
+    for row, position in enumerate(positions):
+        seen = torch.arange(max(0, position + 1 - size), position + 1)
+        scores = 0.2 * exact(query[row]) @ exact(keys[row])[:, seen % size].mT
+        if has_extras:
+            scores = torch.cat([3 * (scores / 3).tanh() - exact(slopes) * (position - seen), exact(sinks)], 2)
+        weights, own = scores.softmax(2)[..., : len(seen)], exact(values[row])[:, seen % size]
+        # Each weight is rounded to the values' type, and so is the result.
+        assert ((exact(output[row]) - weights @ own).abs() <= torch.finfo(dtype).eps * (weights @ own.abs())).all()
+
+
+@WORKER.runs("_gumbel")
+def test_the_noise_is_the_portable_one():
+    keys = torch.randint(2**32, (3, 5)).t()
+    assert_close(GPU.gumbel_noise(keys.to(HERE), 5003).cpu(), noise.gumbel(keys, 5003), rtol=1e-6, atol=2e-6)
+
+
 @pytest.mark.parametrize("launch", cuda_launches.KERNELS, ids=lambda launch: launch.__name__)
 @INTERPRETER.runs()
 def test_no_offset_overflows_and_no_grid_is_too_large(launch):
@@ -426,6 +459,7 @@ def test_no_offset_overflows_and_no_grid_is_too_large(launch):
     tokens = 2**22 + 1  # Even the narrowest tensor then has over 2**31 elements.
     # The integers that it loads: the last group's edges, or the last rows.
     integers = {cuda_launches.grouped_products: [tokens - 3, tokens], cuda_launches.permute: [8 * tokens - 1] * 8}
+    integers[cuda_launches.attend_to_cache] = [1023]  # A position.
     options = {"shape": (256, 4096, 7168)} if launch is cuda_launches.grouped_products else {}
     with at_the_far_end(integers.get(launch, ())):
         launch(tokens, **options)
