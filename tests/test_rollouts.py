@@ -35,6 +35,7 @@ def talker(tmp_path_factory):
     def save(name):
         changes = {} if "tie_word_embeddings" in families.CONFIGS.get(name, ()) else {"tie_word_embeddings": False}
         changes |= {"original_max_position_embeddings": 9} if name == "phi3" else {}  # Where LongRoPE switches.
+        changes |= {"vocab_size_per_layer_input": 600} if name == "gemma4_text" else {}
         return families.save_model(tmp_path_factory.mktemp(name), name, eos_token_id=STOPS, vocab_size=600, **changes)
 
     return save
