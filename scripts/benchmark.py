@@ -1,6 +1,7 @@
 """Time us and our peers in turn, each case in its own process, and print the ratios.
 
 head               the output layer and its loss, for 4,096 tokens, width 1,024 and 151,936 words
+distill            distillation's loss, for 1,024 tokens, widths 1,024 and 2,048, and 151,936 words
 step, lora, qlora  a training step of SmolLM2-135M on 2 x 1,024 tokens; adapters have rank 16, on every linear
 finetune           a LoRA step of `finetune` with its default batches, on 8 samples of about 190 tokens
 dp2, pp2           two ranks against one, with a core or an accelerator for each
@@ -21,7 +22,7 @@ import time
 from dataclasses import asdict
 
 import torch
-from works import decoding, epoch, head, markdown, models, peers, refitting, start, steps
+from works import decoding, distillation, epoch, head, markdown, models, peers, refitting, start, steps
 from works.jobs import JOBS, WITH_GRAPHS
 from works.measuring import Figures, Setup, product_ceiling
 from works.traces import Failed
@@ -30,7 +31,7 @@ from mindspeed_llm import device
 from mindspeed_llm.cli.allocator import lean_environment
 from mindspeed_llm.cluster.host import cores
 
-WORKS = head.WORKS | steps.WORKS | decoding.WORKS | start.WORKS | epoch.WORKS
+WORKS = head.WORKS | distillation.WORKS | steps.WORKS | decoding.WORKS | start.WORKS | epoch.WORKS
 COLUMNS = ("Work", "Case", "Seconds (range)", "Tokens/s", "Of ceiling", "MiB", "Our speed (range)", "Our memory")
 
 
