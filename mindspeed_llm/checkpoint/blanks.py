@@ -50,7 +50,8 @@ class BlankSamples(Samples):
 
     @classmethod
     def filling(cls, length: int, count: int, *, pairs: bool) -> "BlankSamples":
-        return cls([], np.tile([0, 0, length], (count, 2 if pairs else 1, 1)), 0, 0)
+        spans = np.tile([0, 0, length], (count, 2 if pairs else 1, 1))
+        return cls([], spans, 0, 0, labels=np.ones(count, bool), replies=spans[:, 0, 1:])
 
-    def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(np.zeros(stop, dtype=np.int64), np.ones(stop, dtype=bool)) for _, _, stop in self.spans[index]]
+    def stretch(self, file: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(stop - start, dtype=np.int64), np.ones(stop - start, dtype=bool)

@@ -23,7 +23,18 @@ _SETTINGS = {
     "weight_decay": "Weight decay",
     "seed": "Seed",
 }
-_OF_DPO = {"dpo_loss_type": "DPO loss", "dpo_beta": "DPO beta"}
+# Each begins with its --stage.
+_OF_OBJECTIVES = {
+    "dpo_loss_type": "DPO loss",
+    "dpo_beta": "DPO beta",
+    "simpo_beta": "SimPO beta",
+    "simpo_gamma": "SimPO gamma",
+    "orpo_beta": "ORPO beta",
+    "kto_loss_type": "KTO loss",
+    "kto_beta": "KTO beta",
+    "kto_desirable_weight": "KTO weight of desirable answers",
+    "kto_undesirable_weight": "KTO weight of undesirable answers",
+}
 
 
 def text_of(record: RunRecord, iteration: int, dtype: str, *, is_adapter: bool) -> str:
@@ -72,7 +83,7 @@ def _settings(record: RunRecord, iteration: int, *, is_adapter: bool) -> Iterato
         yield "Objective", _code(training["stage"])
         yield "Steps", str(iteration)
         yield "Training precision", "bf16" if training["bf16"] else "fp16" if training["fp16"] else "fp32"
-    for name, label in (_SETTINGS | _OF_DPO).items():
+    for name, label in (_SETTINGS | _OF_OBJECTIVES).items():
         is_used = name in _SETTINGS or name.partition("_")[0] == training.get("stage")
         if is_used and (value := training.get(name)) is not None:
             yield label, _code(value) if isinstance(value, str) else str(value)

@@ -158,6 +158,15 @@ class Reader:
         }
 
 
+def last_reply_only(example: Example) -> Example:
+    """All up to the user's last turn is then the prompt."""
+    if not isinstance(example, Conversation):
+        return example
+    messages = example.messages
+    asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+    return example._replace(messages=_untrained(messages[:asked]) + messages[asked:])
+
+
 def _untrained(messages: Sequence[Message]) -> list[Message]:
     return [message | {"weight": 0} for message in messages]
 

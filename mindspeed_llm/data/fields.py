@@ -147,6 +147,17 @@ class Fields:
                 found.append(truth != (key in _OPPOSITES))
         return all(found) if found else None
 
+    def verdict(self) -> bool:
+        """KTO's label: whether the answer is desirable."""
+        if not (given := [key for key in VERDICTS if self.has(key)]):
+            raise BadRecord("--stage kto needs a 'label' of true or false, and it has none (--map-keys label=KEY)")
+        truths = [truth_of(self.take(key)) for key in given]
+        if None in truths:
+            raise BadRecord(f"its {given[truths.index(None)]!r} is neither true nor false")
+        if len(set(truths)) > 1:
+            raise BadRecord(f"its {' and '.join(map(repr, given))} contradict each other")
+        return bool(truths[0])
+
     def name_the_rest(self, harmless: Collection[str] = ()) -> None:
         for key in self.values.keys() - self._taken:
             if key not in harmless and self.has(key) and not _is_metadata(key, self.values[key]):

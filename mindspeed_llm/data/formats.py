@@ -61,6 +61,7 @@ class Record(NamedTuple):
     examples: list[Example]
     remarks: set[str]
     characters: int = 0
+    is_desirable: bool = True
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,10 @@ def kind_of_records(path: Path, key_map: KeyMap) -> str:
     return "pairs" if keys == PAIR else "text" if keys in (None, _TEXT) else "samples"
 
 
-def read_examples(path: Path, key_map: KeyMap, *, pairs: bool = False) -> Iterator[Record]:
+def read_examples(path: Path, key_map: KeyMap, *, pairs: bool = False, labelled: bool = False) -> Iterator[Record]:
     if not _has_records(path):
+        if labelled:
+            raise UserError(f"{path} is plain text, and --stage kto needs records with a 'label'. Give those.")
         yield from (
             Record(str(path), "text", [piece], set(), len(piece.text))
             for piece, _ in read_pieces(path, ())
@@ -169,9 +172,10 @@ def read_examples(path: Path, key_map: KeyMap, *, pairs: bool = False) -> Iterat
         used = _used_keys(keys, request)
         if ignored := [key for key in key_map.columns if key in renamed and key not in used]:
             raise UserError(f"{place}: it is read as {'/'.join(keys)}, which has no {ignored[0]}. Change --map-keys.")
-        no_marks = (*key_map.ignored, *(VERDICTS if keys in (PAIR, _TEXT) else ()))
+        no_marks = (*key_map.ignored, *(VERDICTS if labelled or keys in (PAIR, _TEXT) else ()))
+        read = _read_labelled if labelled else _read
         try:
-            yield from _read(place, keys, request, Fields(renamed, no_marks=no_marks), key_map)
+            yield from read(place, keys, request, Fields(renamed, no_marks=no_marks), key_map)
         except BadRecord as error:
             raise UserError(f"{place}: {error}. Mend or remove this record.") from error
         except RecursionError as error:
@@ -185,6 +189,21 @@ def _used_keys(keys: tuple[str, ...], request: str | None) -> set[str | None]:
         return {*keys, *MARKS, *MEDIA}
     additions = (*ADDITIONS, "instruction", "question") if request in REQUESTS else ()
     return {*keys, request, *BACKGROUND, *_EXTRAS, *additions}
+
+
+def _read_labelled(
+    place: str, keys: tuple[str, ...], request: str | None, fields: Fields, key_map: KeyMap
+) -> Iterator[Record]:
+    """A pair gives a desirable record and an undesirable one."""
+    if keys == _TEXT:
+        raise BadRecord("--stage kto needs a prompt and an answer, and it has only a 'text'")
+    labels = [True, False] if keys == PAIR else [fields.verdict()]
+    (record,) = _read(place, keys, request, fields, key_map)
+    if not record.examples:
+        yield record
+    for number, example in enumerate(record.examples):
+        own, remarks = [examples.last_reply_only(example)], set() if number else record.remarks
+        yield Record(place, record.keys, own, remarks, characters_in(own), labels[number])
 
 
 def _read(place: str, keys: tuple[str, ...], request: str | None, fields: Fields, key_map: KeyMap) -> Iterator[Record]:

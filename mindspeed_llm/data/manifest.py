@@ -20,7 +20,7 @@ _MOST_REMARKS = 200
 class Manifest:
     """
     Attributes:
-        kind: "text", "samples" or "pairs".
+        kind: "text", "samples", "pairs" or "labelled".
         vocabulary: A digest of the tokenizer's vocabulary.
         formats: The keys by which records were recognised.
         remarks: How many records were skipped, changed or read in part, by the words that say how.

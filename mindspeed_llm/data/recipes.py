@@ -83,7 +83,10 @@ class _Tokenised(NamedTuple):
 
 
 class SampleRecipe:
-    """A sample is a document whose sequences are in turn given and trained. A pair is two such documents."""
+    """A sample is a document whose sequences are in turn given and trained. A pair is two such documents.
+
+    A labelled sample that is undesirable ends with two empty sequences.
+    """
 
     def __init__(
         self,
@@ -94,14 +97,15 @@ class SampleRecipe:
         workers: int,
         prompt_type: PromptType | None = None,
         append_eod: bool = False,
+        labelled: bool = False,
     ) -> None:
-        self.encoder, self.kind = encoder, "pairs" if pairs else "samples"
+        self.encoder, self.kind = encoder, "pairs" if pairs else "labelled" if labelled else "samples"
         self._key_map, self._workers, self._prompt_type, self._append_eod = key_map, workers, prompt_type, append_eod
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:
         if self._prompt_type is None:
-            return ChatEncoder(self.encoder, to_the_end=self.kind == "pairs")
+            return ChatEncoder(self.encoder, to_the_end=self.kind != "samples")
         return PromptTypeEncoder(self.encoder, self._prompt_type, append_eod=self._append_eod)
 
     def identity(self) -> Any:
@@ -120,13 +124,16 @@ class SampleRecipe:
 
     def _records(self, paths: Sequence[Path], manifest: Manifest) -> Iterator[tuple[int, Record]]:
         for source, path in enumerate(paths):
-            for record in read_examples(path, self._key_map, pairs=self.kind == "pairs"):
+            for record in read_examples(
+                path, self._key_map, pairs=self.kind == "pairs", labelled=self.kind == "labelled"
+            ):
                 if not record.examples:
                     manifest.count(record.remarks)
                     continue
                 if self.kind == "pairs" and len(record.examples) != 2:
                     raise UserError(
-                        f"{record.place}: --stage dpo needs a 'chosen' and a 'rejected' reply in each record."
+                        f"{record.place}: --stage dpo needs a 'chosen' and a 'rejected' reply in each record, as do "
+                        "simpo and orpo. For records with a 'label', use --stage kto."
                     )
                 if record.keys not in manifest.formats:
                     manifest.formats.append(record.keys)
@@ -143,7 +150,10 @@ class SampleRecipe:
                 found = [each for example in record.examples if (each := self.chat.encode(example))]
             except BadRecord as error:
                 raise UserError(f"{record.place}: {error}. Mend or remove this record.") from None
-            documents = [each.runs for each in found] if len(found) == len(record.examples) else []
+            ending: Runs = [] if record.is_desirable else [[], []]
+            documents: list[Runs] = (
+                [[*each.runs, *ending] for each in found] if len(found) == len(record.examples) else []
+            )
             results.append(_Tokenised(source, documents, record.remarks.union(*(each.remarks for each in found))))
         return results
 

@@ -27,6 +27,8 @@ class Samples:
         truncated: Records that lost the end of their answer.
         packs: If any were packed ahead of time, a number for each sample, which those of one row share.
         equal: Pairs that were skipped because, within the length limit, the two sides are the same.
+        labels: Of labelled samples, whether each is desirable.
+        replies: For those, [sample, (start, stop)] of all that follows the prompt, before any truncation.
     """
 
     files: Sequence[TokenFile]
@@ -35,10 +37,13 @@ class Samples:
     truncated: int
     packs: np.ndarray | None = None
     equal: int = 0
+    labels: np.ndarray | None = None
+    replies: np.ndarray | None = None
 
     @classmethod
     def of(cls, files: Sequence[TokenFile], length: int, *, pairs: bool) -> Self:
         parts, packs, skipped, truncated, equal = [], [], 0, 0, 0
+        labels, replies, is_labelled = [], [], files[0].kind == "labelled"
         for number, file in enumerate(files):
             offsets = file.record_offsets()
             starts, stops, prompts = (
@@ -46,7 +51,7 @@ class Samples:
                 for values in (offsets[:-1], offsets[1:], file.first_sequence_lengths())
             )
             # Running text has no prompt. It goes on in the next sample instead of being cut off.
-            running = (prompts[:, 0] == 0) & (not pairs)
+            running = (prompts[:, 0] == 0) & (not pairs and not is_labelled)
             sizes = np.where(running[:, None], stops - starts, np.minimum(stops - starts, length))
             usable = (np.maximum(prompts, 1) < sizes).all(1)
             skipped += int((~usable).sum())
@@ -54,16 +59,20 @@ class Samples:
                 is_equal = usable & (sizes.max(1) <= file.shared)
                 equal, usable = equal + int(is_equal.sum()), usable & ~is_equal
             truncated += int((usable & (sizes < stops - starts).any(1)).sum())
+            if is_labelled:
+                labels.append(file.last_sequence_lengths()[usable] > 0)
+                replies.append(np.concatenate([starts + prompts, stops], 1)[usable])
             starts, stops = starts[usable], (starts + sizes)[usable]
-            if not pairs:
+            if not pairs and not is_labelled:
                 starts, stops = (ends[:, None] for ends in consecutive_windows(starts[:, 0], stops[:, 0], length))
             parts.append(np.stack([np.full_like(starts, number), starts, stops], axis=-1))
             rows = np.arange(len(starts)) if file.packs is None else file.packs[usable]
             packs.append(rows * len(files) + number)
         has_packs = any(file.packs is not None for file in files)
-        return cls(
+        found = cls(
             files, np.concatenate(parts), skipped, truncated, np.concatenate(packs) if has_packs else None, equal
         )
+        return replace(found, labels=np.concatenate(labels), replies=np.concatenate(replies)) if is_labelled else found
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -72,7 +81,10 @@ class Samples:
         """`chosen` are ascending indices."""
         is_one_run = len(chosen) and chosen[-1] - chosen[0] + 1 == len(chosen)
         own = slice(chosen[0], chosen[-1] + 1) if is_one_run else chosen  # A slice makes no copy.
-        return replace(self, spans=self.spans[own], packs=None if self.packs is None else self.packs[own])
+        packs, labels, replies = (
+            None if each is None else each[own] for each in (self.packs, self.labels, self.replies)
+        )
+        return replace(self, spans=self.spans[own], packs=packs, labels=labels, replies=replies)
 
     def positions(self) -> np.ndarray:
         """Where each starts, were the files joined."""
@@ -104,10 +116,10 @@ class Samples:
 
     def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each side's tokens, and which of them are trained."""
-        return [
-            (self.files[number].tokens[start:stop].astype(np.int64), self.files[number].is_trained(start, stop))
-            for number, start, stop in self.spans[index]
-        ]
+        return [self.stretch(*span) for span in self.spans[index]]
+
+    def stretch(self, file: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.files[file].tokens[start:stop].astype(np.int64), self.files[file].is_trained(start, stop)
 
 
 def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -172,6 +184,12 @@ class Rows:
 
     def longest(self) -> int:
         return int(self.sizes.max())
+
+    def members(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers of these rows' samples, in order."""
+        rows = rows[rows != BLANK_ROW]
+        counts = self._edges[rows + 1] - self._edges[rows]
+        return self._members[np.arange(counts.sum()) + np.repeat(self._edges[rows + 1] - counts.cumsum(), counts)]
 
     def sides(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
         if row == BLANK_ROW:

@@ -97,7 +97,9 @@ def _headline(corpus: Corpus, samples: Samples | None) -> str:
         parts = [f"{len(samples):,} {unit_of(samples)} read as {' and '.join(formats)}"]
         if unit_of(samples) != "prompts":
             parts.append(f"{samples.trained_tokens():,} trained tokens")
-        if any(keys.startswith("chosen") for keys in formats) and unit_of(samples) != "pairs":
+        if samples.labels is not None:
+            parts.append(f"{samples.labels.sum():,} desirable and {(~samples.labels).sum():,} undesirable")
+        elif any(keys.startswith("chosen") for keys in formats) and unit_of(samples) != "pairs":
             parts.append("only the chosen replies without --stage dpo")
         if any(manifest.has_default_template for manifest in corpus.manifests):
             parts.append("in the default chat template (### User: ... ### Assistant:), as the tokenizer has none")

@@ -83,6 +83,10 @@ def _of_the_run(model: ResolvedModel, data: Mapping[str, Given], environment: En
     samples = sample_flags.samples_of(flag, corpus, length, objectives.of(arguments.args))
     if flag == "--data-path":
         samples = sample_rows.held_out(corpus, samples, record.training)
+    if samples.labels is not None:
+        if not samples.labels.any():
+            raise UserError(f"{run} held out no desirable answer. {_CURE}.")
+        samples = samples.take(samples.labels.nonzero()[0])
     if (longest := min(length, int((samples.spans[:, 0, 2] - samples.spans[:, 0, 1]).max()))) > context:
         raise UserError(f"{run} held out a record of {longest:,} tokens. Raise --seq-length from {context:,} to that.")
     return samples

@@ -45,7 +45,10 @@ def show(count: int, corpus: Corpus, samples: Samples | None, encoder: Encoder) 
     else:
         shown = [samples[index] for index in range(min(count, len(samples)))]
     for number, sides in enumerate(shown, start=1):
-        for label, (ids, trained) in zip([", chosen", ", rejected"] if len(sides) == 2 else [""], sides, strict=True):
+        names = [", chosen", ", rejected"] if len(sides) == 2 else [""]
+        if samples is not None and samples.labels is not None:
+            names = [", desirable" if samples.labels[number - 1] else ", undesirable"]
+        for label, (ids, trained) in zip(names, sides, strict=True):
             console.say(f"--- sample {number}{label}: {len(ids)} tokens, the trained ones in [[ ]]")
             console.say(_marked(zip(ids.tolist(), trained.tolist(), strict=True), encoder))
 

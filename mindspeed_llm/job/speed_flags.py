@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-import numpy as np
 import torch
 
 from mindspeed_llm import device, objectives
@@ -10,9 +9,9 @@ from mindspeed_llm.device import fla_kernels
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.job import fsdp_flags, layout
 from mindspeed_llm.job.arguments import Arguments
-from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.models.gpt import uses_flash_attention
 from mindspeed_llm.peft.settings import AdapterSettings
+from mindspeed_llm.training import coupling
 
 
 def settle(arguments: Arguments, adapter: AdapterSettings | None, *, trains: bool) -> None:
@@ -49,29 +48,16 @@ def _first(obstacles: dict[str, object]) -> str | None:
     return next(filter(obstacles.get, obstacles), None)
 
 
-def _has_dropout(args: Namespace, adapter: AdapterSettings | None) -> bool:
-    return any((args.hidden_dropout, args.attention_dropout, args.embedding_dropout, adapter and adapter.dropout))
-
-
 def _against_joining(args: Namespace, adapter: AdapterSettings | None, *, trains: bool) -> str | None:
     """With these, what shares a micro-batch changes the result."""
-    experts = {
-        "--moe-aux-loss-coeff": np.any(args.moe_aux_loss_coeff),
-        "--moe-z-loss-coeff": args.moe_z_loss_coeff,
-        "--moe-expert-capacity-factor": args.moe_expert_capacity_factor is not None,
-        "--moe-input-jitter-eps": args.moe_input_jitter_eps,
-        "--moe-router-force-load-balancing": args.moe_router_force_load_balancing,
-        "--moe-router-force-biased": args.moe_router_force_biased is not None,
-        "--moe-router-load-balancing-type": reroutes(args.moe_router_load_balancing_type),
-        "--moe-router-bias-update-rate": args.moe_router_enable_expert_bias and args.moe_router_bias_update_rate,
-    }
     return _first(
         {
             "--loss-per-micro-batch": args.loss_per_micro_batch,
-            "dropout": trains and _has_dropout(args, adapter),
+            "dropout": trains and coupling.has_dropout(args, adapter),
             "--fp8-format": args.fp8,
             "an attention that pads each sample": not uses_flash_attention(args),
-            **(experts if args.num_experts else {}),
+            **coupling.of_losses(args),
+            **coupling.of_routing(args),
         }
     )
 
@@ -82,7 +68,7 @@ def _against_graphs(args: Namespace, adapter: AdapterSettings | None) -> str | N
         {
             f"--stage {args.stage}": not objectives.of(args).works_with_graphs,
             "layers other than our own": not (args.fast_path and uses_flash_attention(args)),
-            "dropout": _has_dropout(args, adapter),
+            "dropout": coupling.has_dropout(args, adapter),
             "MoE": args.num_experts,
             "--mtp-num-layers": args.mtp_num_layers,
             "sparse attention": args.indexer,

@@ -2,16 +2,16 @@
 
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Literal
 
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.objectives.base import Objective
+from mindspeed_llm.objectives.preference import Preference
 from mindspeed_llm.options import Options, above_zero, below, option
 
 if TYPE_CHECKING:
-    from mindspeed_llm.objectives.dpo_step import PreferenceStep
+    from mindspeed_llm.objectives.dpo_step import DpoStep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,18 +26,12 @@ class DpoOptions(Options):
     )
 
 
-class Dpo(Objective):
+class Dpo(Preference):
     name = "dpo"
-    data = "pairs"
     options = DpoOptions
     has_reference = True
     reference_setting = "dpo_reference"
-    metrics: ClassVar[Mapping[str, str]] = {"rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
-    works_with_graphs = False
     works_with_fsdp = False
-
-    def default_lr(self, *, has_weights: bool, has_adapters: bool) -> float:
-        return 1e-5 if has_adapters else 1e-6
 
     def summary(self, args: Namespace, *, has_adapters: bool) -> list[tuple[str, str]]:
         if not has_adapters:
@@ -55,10 +49,7 @@ class Dpo(Objective):
                 f"--dpo-label-smoothing would be ignored by --dpo-loss-type {own.dpo_loss_type}. Leave it out."
             )
 
-    def forward_step(self, args: Namespace) -> Callable[..., "PreferenceStep"]:
-        from mindspeed_llm.objectives.dpo_step import PreferenceStep
+    def forward_step(self, args: Namespace) -> Callable[..., "DpoStep"]:
+        from mindspeed_llm.objectives.dpo_step import DpoStep
 
-        own = DpoOptions.of(args)
-        return functools.partial(
-            PreferenceStep, beta=own.dpo_beta, smoothing=own.dpo_label_smoothing, kind=own.dpo_loss_type
-        )
+        return functools.partial(DpoStep, args)

@@ -61,14 +61,18 @@ class SampleStep(ForwardStep):
             }
         return super().run_schedule(schedule, **options)
 
+    def _rows_of_step(self, first: Tensor, micro_batches: int) -> tuple[Split, np.ndarray]:
+        """Those of all ranks. The first micro-batch that Megatron gave this rank tells where in the order they lie."""
+        (split, _, index), size, group = first[0].tolist(), first.size(0), parallel_state.get_data_parallel_group()
+        rows = self._data.orders[Split(split)].rows(index - group.rank() * size, micro_batches * size * group.size())
+        return Split(split), rows[rows != BLANK_ROW]
+
     def _regrouped(self, own: list[Tensor], joining: Joining) -> list[np.ndarray]:
-        """From what Megatron gave this rank, which tells where in the order all ranks' rows lie."""
-        (split, _, index), size, rank = own[0][0].tolist(), own[0].size(0), parallel_state.get_data_parallel_rank()
-        rows = self._data.orders[Split(split)].rows(index - rank * size, len(own) * size * joining.ranks)
-        rows, table = rows[rows != BLANK_ROW], self._data.rows[Split(split)]
+        split, rows = self._rows_of_step(own[0], len(own))
+        table, rank = self._data.rows[split], parallel_state.get_data_parallel_rank()
         costs = table.sizes[rows] + table.attention_sizes[rows] / (_TOKENS_PER_HIDDEN_UNIT * self._config.hidden_size)
-        numbers = np.stack([np.full_like(rows, split), rows], 1)
-        sets = self._data.sets.get(Split(split))
+        numbers = np.stack([np.full_like(rows, split.value), rows], 1)
+        sets = self._data.sets.get(split)
         owners = sets.owners(rows).tolist() if sets else None
         batches = joining.plan(table.sizes[rows].tolist(), costs.tolist(), rank, owners)
         if sets:
@@ -151,7 +155,7 @@ class SampleStep(ForwardStep):
 
     def _by_sequence(self, values: Tensor, batch: Batch, sequences: int, stage: GPTModel) -> Tensor:
         """Sums `values`, one for each of this rank's tokens, over each whole sequence. There are at least two sums."""
-        sums = values.new_zeros(max(2, sequences)).index_add(0, batch.owners.flatten(), values)
+        sums = values.new_zeros(max(2, sequences), *values.shape[1:]).index_add(0, batch.owners.flatten(), values)
         if self._split().ranks == 1:
             return sums
         # Each rank goes on to the same loss, and takes its own tokens' part of the gradient.
