@@ -156,6 +156,7 @@ def _recipe(arguments: Arguments, sources: SourcesByFlag, encoder: Encoder, *, t
         encoder,
         replace(key_map, ignored=(*key_map.ignored, *(args.ignored_keys or ()))),
         pairs=objectives.of(args).reads_pairs,
+        labelled=objectives.of(args).data == "labelled",
         workers=args.workers or min(_MOST_WORKERS, cores()),
         prompt_type=args.prompt_type and PromptType(**args.prompt_type),
         append_eod=bool(args.append_eod),

@@ -6,8 +6,11 @@ from mindspeed_llm.objectives.base import DataKind, Objective
 from mindspeed_llm.objectives.distill import Distill
 from mindspeed_llm.objectives.dpo import Dpo
 from mindspeed_llm.objectives.grpo import Grpo
+from mindspeed_llm.objectives.kto import Kto
+from mindspeed_llm.objectives.orpo import Orpo
 from mindspeed_llm.objectives.pretrain import Pretrain
 from mindspeed_llm.objectives.sft import Sft
+from mindspeed_llm.objectives.simpo import Simpo
 
 __all__ = ["OBJECTIVES", "DataKind", "Objective", "for_data", "of"]
 
@@ -18,6 +21,9 @@ OBJECTIVES: dict[str, Objective] = {
         Pretrain(),
         Sft(),
         Dpo(),
+        Simpo(),
+        Orpo(),
+        Kto(),
         Grpo(),
         Distill(),
     )
