@@ -30,7 +30,7 @@ def parse(words: list[str]) -> tuple[Namespace, list[Entry]]:
     add(
         "--trace",
         action="store_true",
-        help="also run training steps without a device, and count what they would ask of --device cuda (or npu)",
+        help="also run some steps without a device, and count what they would ask of --device cuda (or npu)",
     )
     add("--json", action="store_true", help="put one line of JSON on standard output")
     add("--nproc", type=positive, metavar="N", help="the same as --world-size")
@@ -47,6 +47,6 @@ def parse(words: list[str]) -> tuple[Namespace, list[Entry]]:
     options.world_size = options.world_size or options.nproc or launch.nproc or 1
     if options.world_size > _MOST_RANKS:
         raise UserError(f"--world-size {options.world_size} is past the limit of {_MOST_RANKS}. Lower it.")
-    if options.trace and options.command not in ("pretrain", "finetune"):
-        raise UserError(f"--trace follows the steps of pretrain and finetune, not {options.command}. Leave it out.")
+    if options.trace and options.command not in ("pretrain", "finetune", "generate", "chat"):
+        raise UserError(f"--trace follows the steps of training and generating, not {options.command}. Leave it out.")
     return options, entries

@@ -67,7 +67,7 @@ def _trace_lines(trace: Figures) -> list[str]:
         f"{trace['host_waits']} wait(s)",
         f"device    {trace['kernels']:,} kernels, {trace['tflop']:,.2f} TFLOP, {trace['device_gb']:,.1f} GB read and "
         f"written, {trace['peak_memory_mib']:,.0f} MiB at the peak",
-        f"optimizer {trace['optimizer_bytes_per_parameter']:.1f} bytes a parameter",
+        *([f"optimizer {moved:.1f} bytes a parameter"] if (moved := trace["optimizer_bytes_per_parameter"]) else []),
         f"network   {trace['collective_gb']:,.2f} GB in collectives, of which {trace['overlapped_collective_gb']:,.2f} "
         "have a matmul or attention to hide behind",
         *(
@@ -86,4 +86,4 @@ def _trace_lines(trace: Figures) -> list[str]:
         time = "" if each["ms"] is None else f" {each['ms']:12,.1f}"
         text.append(f"{each['calls']:7,} {each['gb']:8,.1f}{time}  {each['name']}")
     waits = [f"{each['count']:7,}  {each['source']}" for each in trace["waits"]]
-    return [*text, f"\n{'times':>7}  the host waits for the device at", *waits]
+    return [*text, f"\n{'times':>7}  the host waits for the device at", *waits] if waits else text

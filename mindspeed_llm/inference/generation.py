@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
+from mindspeed_llm import device
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.batches import Backlog, InFlightBatch
 from mindspeed_llm.inference.beams import BeamBatch
@@ -20,7 +21,8 @@ MOST_KEPT_BYTES = 4 * 2**30
 
 class Engine:
     def __init__(self, pipeline: Pipeline, *, has_graphs: bool) -> None:
-        self.pipeline, self._graphs = pipeline, StepGraphs() if has_graphs else None
+        self.pipeline = pipeline
+        self._graphs = StepGraphs() if has_graphs and device.current().has_graphs else None
         self._kept: tuple[Hashable, list[Stepper]] = None, []
 
     def generate(self, rows: Sequence[TextRow], rules: Rules, batch_size: int) -> list[Generation]:
@@ -52,7 +54,8 @@ class Engine:
         if self._graphs is None:
             return
         is_spoilt = any(row.ended_by == OVERFLOWED for group in groups for row in group)
-        if not (is_spoilt or self._graphs.has_failed) and sum(each.cache.bytes for each in steppers) <= MOST_KEPT_BYTES:
+        size = sum(each.cache.bytes_up_to(each.most_columns) for each in steppers)
+        if not (is_spoilt or self._graphs.has_failed) and size <= MOST_KEPT_BYTES:
             self._kept = state, steppers
         else:
             self._graphs.forget()

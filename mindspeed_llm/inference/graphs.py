@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn import Module
 
@@ -15,15 +14,13 @@ from mindspeed_llm.device.capture import GraphPool, Guard, NotCapturable
 type Compute = Callable[[Tensor | None], Tensor]
 
 
-def obstacle(config: TransformerConfig | Namespace) -> str | None:
-    """To follow "does not work with"."""
-    here = device.current()
-    obstacles = {
-        f"generating on a {here.name.upper()}": not here.has_graphs,
-        "MoE": config.num_experts if isinstance(config, Namespace) else config.num_moe_experts,
-        "--fp8-format": config.fp8,
-    }
-    return next(filter(obstacles.get, obstacles), None)
+def obstacle(args: Namespace) -> str | None:
+    return "MoE" if args.num_experts else "--fp8-format" if args.fp8 else None
+
+
+def are_used(asked: str, args: Namespace) -> bool:
+    """For that value of --device-graphs."""
+    return (asked == "on" or (asked == "auto" and device.current().trusts_graphs)) and not obstacle(args)
 
 
 def state_of(stages: Sequence[Module]) -> Hashable:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindspeed_llm.data.messages import Tool
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.inference import graphs, rollouts, scoring
+from mindspeed_llm.inference import rollouts, scoring
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.generation import Engine
 from mindspeed_llm.inference.pipeline import Pipeline
@@ -36,7 +36,7 @@ class LanguageModel:
         self.seed = seed
         self.pipeline, self.prompts, self.batch_size = Pipeline(stages), prompts, batch_size
         self.stop_tokens = frozenset(stop_tokens)
-        self._engine = Engine(self.pipeline, has_graphs=has_graphs and not graphs.obstacle(self.pipeline.config))
+        self._engine = Engine(self.pipeline, has_graphs=has_graphs)
 
     @property
     def tokenizer(self) -> Any:

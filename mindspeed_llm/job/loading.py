@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 from megatron.training.models.gpt import GPTModelConfig
@@ -91,19 +92,21 @@ class ResolvedModel:
         return json.loads(self.hf_files.get("generation_config.json", "{}"))
 
     def build(self) -> LanguageModel:
-        args, config = self.arguments.args, self.config
+        args = self.arguments.args
         stops = stop_tokens({name: json.loads(text) for name, text in self.hf_files.items()}, self.prompts.encoder)
         stops.update(self.terminators, [self.prompts.chat_encoder.terminator()] if args.prompt_type else [])
+        own, has_graphs = self.built_stages(self.weights), args.device_graphs == "on"
+        return LanguageModel(own, self.prompts, stops, args.micro_batch_size, args.seed, has_graphs=has_graphs)
+
+    def built_stages(self, weights: Weights) -> list[GPTModel]:
+        config = self.config
         config.transformer.variable_seq_lengths = True
-        config.pre_wrap_hooks.append(self.weights.install)
-        _join_ranks(args)
+        config.pre_wrap_hooks.append(weights.install)
+        _join_ranks(self.arguments.args)
         groups = ProcessGroupCollection.use_mpu_process_groups()
         with refusals_as_errors(also_failures=False):
             built = config.get_builder_cls()(config).build_distributed_models(groups, wrap_with_ddp=False)
-        own = [stage.eval().requires_grad_(False) for stage in unwrap_model(built)]
-        return LanguageModel(
-            own, self.prompts, stops, args.micro_batch_size, args.seed, has_graphs=args.device_graphs == "on"
-        )
+        return [stage.eval().requires_grad_(False) for stage in unwrap_model(built)]
 
 
 def is_inference(config: JobConfig) -> bool:
@@ -231,13 +234,14 @@ def _check(arguments: Arguments) -> None:
     LayerSettings.of(args)
     refusals.refuse_combinations(arguments)
     refusals.refuse_for_generation(arguments)
+    if args.context_parallel_size > 1:  # Its ranks would only be replicas.
+        raise UserError(f"generating text does not work with {arguments.flag('context_parallel_size')}. Leave it out.")
     layout.data_parallel_size(arguments)
     layout.check_model_divides(arguments)
     idle.check(arguments, reads_data=False)
-    is_wanted = args.device_graphs == "on" or (args.device_graphs == "auto" and device.current().trusts_graphs)
     if (obstacle := graphs.obstacle(args)) and args.device_graphs == "on":
         arguments.tell(f"note: --device-graphs does not work with {obstacle}, so it is off.")
-    args.device_graphs = "on" if is_wanted and not obstacle else "off"
+    args.device_graphs = "on" if graphs.are_used(args.device_graphs, args) else "off"
 
 
 def _with_stored(args: Namespace, weights: Weights, start: resume.Start, loaded: object) -> Weights:
@@ -274,6 +278,7 @@ def _join_ranks(args: Namespace) -> None:
             **{name: getattr(args, name) for name in sizes},
             distributed_timeout_minutes=args.distributed_timeout_minutes,
             order="tp-cp-ep-pp-dp" if args.use_tp_pp_dp_mapping else "tp-cp-ep-dp-pp",
+            create_gloo_process_groups=args.use_gloo_process_groups,
         )
     for name, size in sizes.items():
         if size() != getattr(args, name) and (args.num_experts or not name.startswith("expert")):

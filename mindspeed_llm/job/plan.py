@@ -1,6 +1,7 @@
 """`plan`: checking a job, and sizing its memory."""
 
 import copy
+import functools
 import itertools
 import os
 from argparse import Namespace
@@ -13,7 +14,17 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from mindspeed_llm import device, objectives
 from mindspeed_llm.errors import UserError
-from mindspeed_llm.job import comparing, context_flags, fsdp_flags, loading, model_flags, speed_flags, trace
+from mindspeed_llm.inference import graphs
+from mindspeed_llm.job import (
+    comparing,
+    context_flags,
+    decoding_trace,
+    fsdp_flags,
+    loading,
+    model_flags,
+    speed_flags,
+    trace,
+)
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.config import JobConfig
 from mindspeed_llm.job.environment import StandIn
@@ -24,6 +35,7 @@ from mindspeed_llm.peft.settings import AdapterSettings
 from mindspeed_llm.sizing import search
 from mindspeed_llm.sizing.layout import Layout
 from mindspeed_llm.sizing.memory import Sizer, StageSize, Work
+from mindspeed_llm.sizing.rollouts import RolloutSizer
 
 # The rest is for the driver, the collectives' buffers and fragmentation.
 USABLE = 0.9
@@ -65,7 +77,8 @@ def of(
         job = _Checked(resolved.arguments, resolved.adapter, resolved.job.run_config.model.transformer, work)
     arguments, layout = job.arguments, _layout_of(job)
     args, objective = arguments.args, objectives.of(arguments.args)
-    sizer = Sizer(
+    has_graphs = graphs.are_used(config.namespace().device_graphs, args)
+    sizer = (functools.partial(RolloutSizer, has_graphs=has_graphs) if objective.reads_prompts else Sizer)(
         vars(args)
         | {"async_save": arguments.given("async_save"), "device": device.current().name if is_traced else kind},
         job.adapter,
@@ -74,6 +87,11 @@ def of(
         has_reference=objective.has_reference,
         keeps_start=objective.keeps_start(vars(args)),
     )
+    if isinstance(sizer, RolloutSizer):
+        cache = max(sizer.cache_bytes(layout, stage) for stage in range(layout.stages)) / 2**20
+        notes.append(
+            f"note: the activations count a KV cache of {cache:,.1f} MiB, for {sizer.rows(layout)} rows at once."
+        )
     for name in set(arguments.changed()).intersection(_UNCOUNTED):
         if getattr(args, name) != "local":
             notes.append(f"note: the figures leave out what {arguments.flag(name)} changes.")
@@ -101,7 +119,7 @@ def of(
         result["fits"] = max(stage.peak for stage in stages) <= limit
         result["layouts"] = _alternatives(job, sizer, layout, limit)
     if is_traced:
-        result["trace"] = trace.of(resolved, notes)
+        result["trace"] = decoding_trace.of(model, notes) if job.work == "generating" else trace.of(resolved, notes)
         if result.get("fits") and result["trace"]["peak_memory_mib"] * 2**20 > limit:
             result["fits"] = False
             notes.append("note: the estimate fits, but the traced peak does not. The layouts are ranked by estimates.")

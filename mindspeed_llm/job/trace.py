@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -66,14 +67,11 @@ def of(job: ResolvedJob, notes: list[str]) -> Figures:
     arguments, steps = job.arguments, _Steps()
     args = arguments.args
     _refuse_untraceable(arguments)
-    if not (args.bf16 or args.fp16) and device.current().name == "cuda":
-        notes.append("note: the predicted times assume 16-bit matmuls, so fp32 will be slower. --bf16 selects them.")
+    note_limits(args, notes)
     # The one that computes the loss and reads the data.
     rank = args.world_size - args.world_size // args.pipeline_model_parallel_size
-    if args.pipeline_model_parallel_size > 1:
-        notes.append("note: the trace is of the last pipeline stage, and leaves out its waits for the others.")
     METER.values.limit = max(METER.values.limit, 8 * speed_flags.most_tokens(args) * (args.num_experts or 1))
-    with tempfile.TemporaryDirectory() as folder, _as_rank(rank, is_quiet=not args.verbose):
+    with tempfile.TemporaryDirectory() as folder, as_rank(rank, is_quiet=not args.verbose):
         data = _data(job, folder, notes)
         if args.train_samples:
             vars(args).update(_NO_SCHEDULE_BY_SAMPLES)
@@ -82,13 +80,20 @@ def of(job: ResolvedJob, notes: list[str]) -> Figures:
         blank = BlankWeights(vars(args))
         reference = blank if objectives.of(args).has_reference and job.adapter is None else None
         weights = Weights(initial=blank, adapter=job.adapter, factors=blank_factor, reference=reference)
-        with _failures_in_one_line(), console.keeping_notes(notes), contextlib.suppress(_Finished), METER:
+        with failures_in_one_line(), console.keeping_notes(notes), contextlib.suppress(_Finished), METER:
             configured = Job.configure(args, weights, RunRecord(), (), dist.HashStore())
             own = {name: getattr(job.job, name) for name in ("forward_step", "reported")}
             data.run(
                 replace(configured, more_callbacks=[steps], reference=job.job.reference and StartingAdapters(), **own)
             )
     return steps.figures
+
+
+def note_limits(args: Namespace, notes: list[str]) -> None:
+    if not (args.bf16 or args.fp16) and device.current().name == "cuda":
+        notes.append("note: the predicted times assume 16-bit matmuls, so fp32 will be slower. --bf16 selects them.")
+    if args.pipeline_model_parallel_size > 1:
+        notes.append("note: the trace is of the last pipeline stage, and leaves out its waits for the others.")
 
 
 def _refuse_untraceable(arguments: Arguments) -> None:
@@ -129,7 +134,7 @@ def _fetch_tokenizer(arguments: Arguments) -> None:
 
 
 @contextlib.contextmanager
-def _as_rank(rank: int, *, is_quiet: bool) -> Iterator[None]:
+def as_rank(rank: int, *, is_quiet: bool) -> Iterator[None]:
     speaker, os.environ["RANK"] = os.environ["RANK"], str(rank)
     try:
         # The steps' losses are made up.
@@ -140,7 +145,7 @@ def _as_rank(rank: int, *, is_quiet: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _failures_in_one_line() -> Iterator[None]:
+def failures_in_one_line() -> Iterator[None]:
     try:
         yield
     except UserError:

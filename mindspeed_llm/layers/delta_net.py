@@ -100,9 +100,8 @@ class GatedDeltaNet(SplitModule):
     def _mixed(self, mixed: Tensor, documents: Documents | None, state: list[Tensor] | None) -> Tensor:
         """Over [batch, sequence, key head, width]. While generating, it reads and replaces `state`."""
         plan, here, context = self._plan, device.current(), self.pg_collection.cp
-        taps, log_rates, offsets = (
-            each.chunk(context.size())[context.rank()] for each in (self.conv, self.A_log, self.dt_bias)
-        )
+        rank, ranks = (context.rank(), context.size()) if state is None else (0, 1)  # Generating splits no heads.
+        taps, log_rates, offsets = (each.chunk(ranks)[rank] for each in (self.conv, self.A_log, self.dt_bias))
         inputs, gate, rate, decay = mixed.split([rows // plan.key_heads for rows in plan.parts], 3)
         earlier = state[0] if state else inputs.new_zeros(len(inputs), plan.conv_size - 1, *inputs.shape[2:])
         starts = documents and documents.starts

@@ -84,5 +84,9 @@ def of_triton_kernel(name: str, arguments: Mapping[str, object]) -> Kernel:
         left, totals = cast(Tensor, arguments["left"]), cast(Tensor, arguments["totals"])
         moved = bytes_of(dict(arguments)) + (0 if arguments["OVERWRITE"] else bytes_of(totals))
         return Kernel(name, "matmul", moved, 2 * left.numel() * totals.size(2))
+    if name == "_attend_to_cache":  # As if every row had filled its columns.
+        query, keys, values = (cast(Tensor, arguments[each]) for each in ("query", "keys", "values"))
+        flops = 2 * query.shape[:3].numel() * keys.size(2) * (keys.size(3) + values.size(3))
+        return Kernel(name, "attention", bytes_of(dict(arguments)), flops)
     moved = bytes_of(dict(arguments)) + bytes_of([arguments[each] for each in _READ_AND_WRITTEN.get(name, ())])
     return Kernel(name, "elementwise", moved)

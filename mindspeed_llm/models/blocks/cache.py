@@ -85,10 +85,9 @@ class KeyValueCache:
         self.layers: dict[int, _Layer] = {}
         self.states: dict[int, list[Tensor]] = {}
 
-    @property
-    def bytes(self) -> int:
-        held = itertools.chain(*(layer.tensors for layer in self.layers.values()), *self.states.values())
-        return sum(each.nbytes for each in held)
+    def bytes_up_to(self, columns: int) -> int:
+        used = (each[:, :, :columns] for layer in self.layers.values() for each in layer.tensors)
+        return sum(each.nbytes for each in itertools.chain(used, *self.states.values()))
 
     def grow_to(self, columns: int) -> None:
         """A ring that is still too small for its window has not gone round."""
@@ -138,7 +137,7 @@ class CacheStep:
     """
 
     def __init__(self, cache: KeyValueCache, positions: Tensor, span: int, *, is_even: bool) -> None:
-        self._cache, self._positions, self._span, self._is_even = cache, positions, span, is_even
+        self.whole, self._positions, self._span, self._is_even = cache, positions, span, is_even
         self._places: dict[tuple[int, int], tuple[Tensor, Columns]] = {}
         self.rows, self.columns = len(positions), cache.columns
         self._earlier = {number: [each[: self.rows] for each in state] for number, state in cache.states.items()}
@@ -165,7 +164,7 @@ class CacheStep:
 
     def step(self, layer_number: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """For [row, query group, head, width] queries, and one key and value for each group."""
-        keys, values = self._cache.layers[layer_number].tensors
+        keys, values = self.whole.layers[layer_number].tensors
         _, groups, size, _ = keys.shape
         if (groups, size) not in self._places:
             firsts = torch.arange(0, self.rows * groups * size, size, device=keys.device).view(-1, groups)
