@@ -31,11 +31,13 @@ from mindspeed_llm.job.environment import StandIn
 from mindspeed_llm.job.layout import check_batch_divides, check_model_divides
 from mindspeed_llm.job.megatron_errors import refusals_as_errors
 from mindspeed_llm.job.resolver import resolve
+from mindspeed_llm.job.teachers import ResolvedTeacher
 from mindspeed_llm.peft.settings import AdapterSettings
 from mindspeed_llm.sizing import search
 from mindspeed_llm.sizing.layout import Layout
 from mindspeed_llm.sizing.memory import Sizer, StageSize, Work
 from mindspeed_llm.sizing.rollouts import RolloutSizer
+from mindspeed_llm.sizing.teacher import TeacherSizer
 
 # The rest is for the driver, the collectives' buffers and fragmentation.
 USABLE = 0.9
@@ -55,6 +57,20 @@ class _Checked:
     adapter: AdapterSettings | None
     config: TransformerConfig
     work: Work
+    teacher: ResolvedTeacher | None = None
+
+    @functools.cached_property
+    def teacher_sizer(self) -> TeacherSizer | None:
+        if (teacher := self.teacher) is None:
+            return None
+        chunks, args = _chunks_of(teacher.model.config.transformer), self.arguments.args
+        follows_tensor = not (args.num_experts or self.arguments.given("expert_tensor_parallel_size"))
+        settings = vars(teacher.arguments.args)
+        return TeacherSizer(settings, teacher.adapter, chunks, teacher.own_expert_ranks, follows_tensor)
+
+    def stages(self, sizer: Sizer, layout: Layout, vocabulary_rows: int) -> list[StageSize]:
+        own = sizer.stages(layout, vocabulary_rows)
+        return self.teacher_sizer.added_to(own, layout, vocabulary_rows) if self.teacher_sizer else own
 
 
 def of(
@@ -74,7 +90,8 @@ def of(
     else:
         resolved = resolve(config, environment)
         work = "training" if resolved.trains else "scoring"
-        job = _Checked(resolved.arguments, resolved.adapter, resolved.job.run_config.model.transformer, work)
+        transformer = resolved.job.run_config.model.transformer
+        job = _Checked(resolved.arguments, resolved.adapter, transformer, work, resolved.teacher)
     arguments, layout = job.arguments, _layout_of(job)
     args, objective = arguments.args, objectives.of(arguments.args)
     has_graphs = graphs.are_used(config.namespace().device_graphs, args)
@@ -97,7 +114,10 @@ def of(
             notes.append(f"note: the figures leave out what {arguments.flag(name)} changes.")
     if args.optimizer == "muon" and layout.shards and args.layer_wise_param_layout == "padded":
         notes.append("note: the figures leave out the padding of --layer-wise-param-layout padded.")
-    stages = sizer.stages(layout, args.padded_vocab_size)
+    stages = job.stages(sizer, layout, args.padded_vocab_size)
+    if job.teacher_sizer:
+        count = job.teacher_sizer.sizer.parameter_count.total
+        notes.append(f"note: the weights and activations include the teacher's, which has {count:,} parameters.")
     result: dict[str, Any] = {
         "command": config.command,
         "world_size": world,
@@ -201,10 +221,12 @@ def _alternatives(job: _Checked, sizer: Sizer, given: Layout, limit: float) -> l
             if trains:
                 check_batch_divides(trial)
             context_flags.check_sequence_divides(trial)
+            if job.teacher:
+                job.teacher.check_divides(_settings(layout, job))
         except UserError:
             return None
         rows = model_flags.padded_vocabulary(args, layout.tensor)
-        return max(stage.peak for stage in sizer.stages(layout, rows))
+        return max(stage.peak for stage in job.stages(sizer, layout, rows))
 
     return [
         _described(layout) | {"peak_memory_mib": round(peak / 2**20, 2), "speed": round(speed, 3)} | _flags(layout, job)

@@ -83,9 +83,8 @@ def of(job: ResolvedJob, notes: list[str]) -> Figures:
         with failures_in_one_line(), console.keeping_notes(notes), contextlib.suppress(_Finished), METER:
             configured = Job.configure(args, weights, RunRecord(), (), dist.HashStore())
             own = {name: getattr(job.job, name) for name in ("forward_step", "reported")}
-            data.run(
-                replace(configured, more_callbacks=[steps], reference=job.job.reference and StartingAdapters(), **own)
-            )
+            frozen = job.teacher.model if job.teacher else job.job.reference and StartingAdapters()
+            data.run(replace(configured, more_callbacks=[steps], reference=frozen, **own))
     return steps.figures
 
 
