@@ -63,6 +63,7 @@ def cases(chat_llama, tmp_path_factory):
     chats = tuning.save_records(tmp_path_factory.mktemp("chats") / "chats.jsonl", tuning.chats(40))
     samples = ("finetune", "--bf16", "--lora-r", 16, "--data-path", chats, "--tokenizer-model", chat_llama)
     full = ("pretrain", *ROWS)
+    decoding = ("generate", "--bf16", "--seq-length", 1024, "--micro-batch-size", 64, "--temperature", 1)
     return {
         "full": (full, {}),
         "full-graphs": ((*full, *GRAPHS), {}),
@@ -74,6 +75,9 @@ def cases(chat_llama, tmp_path_factory):
         "tp2-sp": ((*full, *TWO, *TP2, *SP), {}),
         "moe": (full, {"model": "moe"}),
         "moe-ep2": ((*full, *TWO, *EP2, "--no-distributed-optimizer"), {"model": "moe"}),
+        "decoding": (decoding, {}),
+        "decoding-graphs": ((*decoding, *GRAPHS), {}),
+        "npu-decoding-tp2": ((*decoding, *TWO, *TP2, *GRAPHS), {"device": "npu"}),
         "npu-qlora": ((*full, "--qlora"), {"device": "npu"}),
     }
 
@@ -92,6 +96,9 @@ RATCHET = {
     "tp2-sp": (176, 2853, 1, 0.845, 36.1, 0.05, 187.15),
     "moe": (258, 2507, 3, 1.738, 35.51, 0.0, 484.0),
     "moe-ep2": (280, 2848, 5, 1.542, 36.1, 0.073, 376.21),
+    "decoding": (54, 257, 0, 0.1226, 0.0, 0.0, 101.01),
+    "decoding-graphs": (4, 47, 0, 0.1226, 0.0, 0.0, 101.01),
+    "npu-decoding-tp2": (4, 48, 0, 0.2682, 0.0, 0.00138, 67.82),
     "npu-qlora": (330, 2623, 1, 2.116, 46.0, 0.0, 225.63),
 }
 # Python's calls move with the libraries' versions.
@@ -104,6 +111,16 @@ def test_the_counts_do_not_grow(trace, cases, name):
     figures = trace(*flags, **options)
     expected = {key: pytest.approx(each, rel=SLACK[key]) for key, each in zip(COUNTS, RATCHET[name], strict=True)}
     assert {key: figures[key] for key in COUNTS} == expected
+
+
+def test_decoding_at_8b_is_within_half_again_of_reading_the_weights_and_the_cache(trace, cases, tmp_path):
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(DENSE | sizes | heads))
+    figures = trace(*cases["decoding-graphs"][0], "--hf-model", tmp_path, model=None)
+    read = 2 * (8_030_261_248 - 128256 * 4096) + 64 * 1024 * 32 * 2 * 8 * 128 * 2
+    assert figures["floor_ms"] == pytest.approx(read / 3e9, rel=1e-3)
+    assert read < figures["device_gb"] * 1e9 and figures["step_ms"] <= 1.5 * figures["floor_ms"]
 
 
 def test_watching_for_signals_adds_one_launch_and_no_wait(trace, cases, tmp_path):
@@ -273,7 +290,9 @@ def test_other_layouts_are_traced(trace, flags, share):
         (("pretrain", "--fp16"), "cannot follow --fp16"),
         (("pretrain", *TWO, "--use-torch-fsdp2"), "cannot follow FSDP"),
         (("finetune", *TWO, *PP2), "cannot follow pipeline stages"),
-        (("generate",), "not generate"),
+        (("evaluate",), "not evaluate"),
+        (("finetune", "--stage", "grpo", "--reward", "length:5", "--seq-length", 512), "sampling of --stage grpo"),
+        (("generate", "--num-beams", 2), "--num-beams"),
         (("pretrain", "--device", "cpu"), "not a CPU"),
     ],
 )

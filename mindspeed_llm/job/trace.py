@@ -97,6 +97,10 @@ def note_limits(args: Namespace, notes: list[str]) -> None:
 
 def _refuse_untraceable(arguments: Arguments) -> None:
     args = arguments.args
+    if objectives.of(args).reads_prompts:
+        raise UserError(
+            f"--trace cannot follow the sampling of --stage {args.stage}. Trace `generate` for a decoding step."
+        )
     untraceable = {
         "FSDP": fsdp_flags.is_on(args),
         "--fp16, whose loss scale follows the values": args.fp16,

@@ -23,9 +23,18 @@ class RolloutSizer(Sizer):
         work: Work,
         *,
         has_graphs: bool,
-        **options: bool | int,
+        sequences_per_sample: int,
+        has_reference: bool,
+        keeps_start: bool,
     ) -> None:
-        super().__init__(settings, adapter, work, **options)  # type: ignore[arg-type]
+        super().__init__(
+            settings,
+            adapter,
+            work,
+            sequences_per_sample=sequences_per_sample,
+            has_reference=has_reference,
+            keeps_start=keeps_start,
+        )
         self._most_rows, self._has_graphs = settings["rollout_batch_size"], has_graphs
         is_grouped = settings["stage"] == "grpo"
         self._steps = settings["grpo_steps_per_rollout"] if is_grouped else 1
