@@ -74,9 +74,7 @@ _OUR_FEATURES = (
 
 
 _ON_DATA = (
-    allow_list.names(
-        "global_batch_size eod_mask_loss eval_interval eval_samples sample_tokens loss_per_micro_batch device_graphs"
-    )
+    allow_list.names("global_batch_size eod_mask_loss eval_interval eval_samples sample_tokens loss_per_micro_batch")
     .union(
         options.CheckpointOptions.names(),
         options.TrackerOptions.names(),

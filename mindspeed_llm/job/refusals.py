@@ -174,7 +174,6 @@ def refuse_for_generation(arguments: Arguments) -> None:
     clashes = {"spec": args.spec, "transformer_impl": args.transformer_impl != "local", "fast_path": not args.fast_path}
     clashes |= {
         "use_mup": args.use_mup,
-        "context_parallel_size": args.context_parallel_size > 1,
         "moe_token_dispatcher_type": args.num_experts and args.moe_token_dispatcher_type != "alltoall",
     }
     flag = next((arguments.flag(name) for name in clashes if clashes[name]), None) or unsupported_attention_flag(args)

@@ -8,6 +8,7 @@ from mindspeed_llm import objectives
 from mindspeed_llm.checkpoint.record import RunRecord
 from mindspeed_llm.data.encoder import Encoder
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference import graphs
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.prompts import Prompts, stop_tokens
 from mindspeed_llm.job import idle, model_flags, refusals
@@ -51,4 +52,5 @@ def sampler_of(arguments: Arguments, encoder: Encoder | None, record: RunRecord,
         Decoding(max_new_tokens=args.max_new_tokens, temperature=args.temperature, seed=args.seed),
         args.rollout_batch_size,
         is_chat=any(each.terminator is not None for corpus in data.corpora.values() for each in corpus.manifests),
+        has_graphs=graphs.are_used(arguments.config.namespace().device_graphs, args),
     )

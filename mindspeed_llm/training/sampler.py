@@ -22,6 +22,7 @@ class Sampler:
     decoding: Decoding
     batch_size: int
     is_chat: bool
+    has_graphs: bool = False
     _model: LanguageModel | None = field(default=None, init=False)
 
     def complete(
@@ -29,7 +30,7 @@ class Sampler:
     ) -> list[Completion]:
         """Every rank gets all of them. The split and the numbers from `first` name their draws."""
         self._model = self._model or LanguageModel(
-            unwrap_model(models), self.prompts, self.stop_tokens, self.batch_size
+            unwrap_model(models), self.prompts, self.stop_tokens, self.batch_size, has_graphs=self.has_graphs
         )
         decoding = replace(self.decoding, seed=self.decoding.seed + _SEEDS_APART * split.value)
         return self._model.roll_out(rows, decoding, group_size=group_size, first=first, is_chat=self.is_chat)
