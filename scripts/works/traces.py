@@ -31,6 +31,22 @@ def ours(
     return plan["trace"]
 
 
+def decoding(model: str, context: int, *, graphs: bool) -> "Figures":
+    flags = (
+        "--hf-model",
+        model,
+        "--bf16",
+        "--micro-batch-size",
+        "64",
+        "--seq-length",
+        str(context),
+        "--temperature",
+        "1",
+    )
+    command = "plan", "generate", *flags, "--device-graphs", "on" if graphs else "off", "--trace", "--json"
+    return json.loads(_last_line_of("-m", "mindspeed_llm", *command))["trace"]
+
+
 def peer(work: str, model: str, sequence: int) -> "Figures":
     """With a GPU's kernels."""
     return json.loads(_last_line_of(str(Path(__file__).parents[1] / "trace_peer.py"), work, model, str(sequence)))
