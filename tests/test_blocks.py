@@ -91,6 +91,7 @@ def test_a_checkpoint_records_every_setting_that_a_block_reads(family_model, nam
         Arguments(default_config()),
     )
     vars(arguments.args).update(mtp_num_layers=1, indexer={"top_k": 1})  # Some are recorded only with these.
+    arguments.args.stage = "pretrain"
     recorded = architecture_of(arguments) | defaults_of(arguments)
     assert architecture.settings.keys() <= {*recorded, *training_of(arguments).keys() & {"indexer_loss_coeff"}}
     assert Architecture.of(json.loads(json.dumps(architecture.settings))) == architecture

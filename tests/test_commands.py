@@ -86,7 +86,7 @@ def test_the_fast_path_is_what_runs(flags, tmp_path, fast):
     ("extra", "ranks", "says"),
     [
         (("--data-path", "nowhere.txt"), 2, "there is no file nowhere.txt"),
-        (("--data-path", ROOT / "examples"), 1, "holds no JSON"),
+        (("--data-path", ROOT / "examples" / "recipes"), 1, "holds no JSON"),
         (("--hf-model", "./nowhere"), 1, "no such folder"),
         (("--load", "nowhere"), 1, "there is no checkpoint"),
         (TP2, 1, "Use --nproc 2"),

@@ -15,6 +15,7 @@ from mindspeed_llm import api
 from mindspeed_llm.inference.model import LanguageModel
 from tests.support import families, tiny, tuning
 from tests.support.commands import (
+    CP2,
     EP2,
     PP2,
     SHARDED,
@@ -282,6 +283,7 @@ def alone(start, job, tmp_path_factory):
     [
         (4, (*TP2, *SP, *PP2, "--rollout-batch-size", 5)),
         (3, (*SHARDED, "--overlap-param-gather")),
+        (2, CP2),
         pytest.param(4, (*PP2, *VIRTUAL, "--micro-batch-size", 1), marks=pytest.mark.sweep),
     ],
 )

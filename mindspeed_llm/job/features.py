@@ -537,21 +537,14 @@ FEATURES: tuple[Feature, ...] = (
         ),
     ),
     Feature(
-        "--stage grpo",
-        lambda args: args.stage == "grpo",
-        names(
-            "grpo_prompts_per_step grpo_group_size grpo_iterations",
-            "grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta",
-        ),
-    ),
-    Feature(
         "Megatron's reinforcement learning",
         _never,
         names(
             """
             rl_rollout_only rl_prompts_per_eval rl_generation_lag
             rl_max_inflight_requests rl_submission_granularity rl_consumption_granularity rl_durable_rollout_bank
-            rl_rollout_bank_dir rl_rollout_bank_max_bytes
+            rl_rollout_bank_dir rl_rollout_bank_max_bytes grpo_prompts_per_step grpo_group_size grpo_iterations
+            grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta
             grpo_entropy_term_weight grpo_filter_groups_with_same_reward langrl_env_config
             rl_default_temperature rl_default_top_p rl_default_top_k rl_offload_optimizer_during_inference
             rl_partial_rollouts rl_inference_logprobs_is_correction rl_importance_sampling_truncation_coef

@@ -10,6 +10,7 @@ from mindspeed_llm.job import allow_list, options
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.features import FEATURES, TUNING, Feature
 from mindspeed_llm.job.ranges import out_of_range
+from mindspeed_llm.objectives import OBJECTIVES
 
 _BALANCE_LOSSES = {"aux_loss", "seq_aux_loss", "global_aux_loss"}
 
@@ -87,7 +88,13 @@ _ON_DATA = (
 def switches_off(args: Namespace) -> dict[str, str]:
     """For each setting of a feature that is off, what would switch that on."""
     off = (each for each in (*FEATURES, *_OUR_FEATURES) if not each.is_on(args))
-    return {name: each.switch for each in off for name in each.settings}
+    switches = {name: each.switch for each in off for name in each.settings}
+    for objective in OBJECTIVES.values():  # It may have adopted some of Megatron's.
+        for name in switches.keys() & objective.settings:
+            switches[name] = f"--stage {objective.name}"
+            if args.stage == objective.name:
+                del switches[name]
+    return switches
 
 
 def no_effect(flags: Sequence[str], switch: str) -> str:
