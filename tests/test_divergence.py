@@ -1,5 +1,6 @@
 """The fused divergence, against TRL's loss on whole logits."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from trl.experimental.gkd import GKDTrainer
 
+from mindspeed_llm import device
 from mindspeed_llm.layers.fused_divergence import Divergence, Logits, summed
 from mindspeed_llm.layers.fused_loss import Head
 from mindspeed_llm.layers.head_update import OwnRows, Update
@@ -110,5 +112,17 @@ def test_no_tokens_a_sure_teacher_and_a_broken_promise():
             assert (loss > 0) == (tokens > 0)
         with pytest.raises(RuntimeError, match="not its backward_scale"):
             loss_of(TOKENS, 0.5, torch.tensor(2.0))[0].backward()
+
+    on_ranks(run)
+
+
+@pytest.mark.sweep
+def test_the_steps_compile_whole_as_on_a_gpu():
+    def run():
+        compiled = functools.partial(torch.compile, dynamic=True, fullgraph=True, backend="aot_eager")
+        device.current().fused = functools.cache(compiled)
+        for beta, own in ((0, head()), (0.3, head(0.7, 4.0, slices=3, memory=1000)), (1, head())):
+            torch.compiler.reset()
+            check(Divergence(beta, 1.7, 101), own, head(1.5), torch.tensor(3.0))
 
     on_ranks(run)

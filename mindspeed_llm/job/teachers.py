@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from mindspeed_llm import objectives
 from mindspeed_llm.checkpoint.blanks import BlankWeights, blank_factor
 from mindspeed_llm.checkpoint.record import TRACKER
@@ -188,7 +190,7 @@ def _shared_entries(student: Namespace, teacher: Namespace, encoder: Encoder | N
     if (tokenizer := (encoder or Encoder(copy.copy(student))).hugging_face) is None:
         raise UserError(f"its tokenizer cannot be compared with a {student.tokenizer_type}. Give the student the same.")
     own, theirs = tokenizer.get_vocab(), Encoder(teacher).hugging_face.get_vocab()
-    if own != theirs:
+    if own != theirs and own != _as_in_the_file(Path(teacher.tokenizer_model)):
         _, token = min((id, token) for token, id in own.items() ^ theirs.items())
         ids = [f"{each[token]}" if token in each else "missing" for each in (theirs, own)]
         raise UserError(
@@ -199,6 +201,12 @@ def _shared_entries(student: Namespace, teacher: Namespace, encoder: Encoder | N
     if teacher.vocab_size < entries:
         raise UserError(f"its vocab_size of {teacher.vocab_size} lacks some of the {entries} tokens. Choose another.")
     return entries
+
+
+def _as_in_the_file(folder: Path) -> dict[str, int] | None:
+    """Beside some families' configs, transformers adds that family's special tokens to any tokenizer."""
+    file = folder / "tokenizer.json"
+    return Tokenizer.from_file(str(file)).get_vocab() if file.is_file() else None
 
 
 def _digest_of(hf_model: HfModel) -> str:
