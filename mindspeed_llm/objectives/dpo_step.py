@@ -1,7 +1,6 @@
 """DPO's forward step."""
 
 import functools
-from collections.abc import Iterator
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,9 +17,8 @@ class DpoStep(ReferenceStep):
     def _own(self) -> DpoOptions:
         return DpoOptions.of(self._args)
 
-    def __call__(self, samples: Iterator[Tensor], model: Module) -> Output:
+    def _output(self, model: Module, work: MicroBatch) -> Output:
         stage = stage_of(model)
-        work = self._next(samples, stage)
         rewards = self._log_ratios(model, work)
         if not stage.post_process:
             return rewards, None

@@ -106,9 +106,8 @@ class KtoStep(ReferenceStep):
         padded = sizes if self._end_to_end else [args.seq_length] * len(sizes)
         return joining.plan(padded, sizes, parallel_state.get_data_parallel_rank())
 
-    def __call__(self, samples: Iterator[Tensor], model: Module) -> Output:
+    def _output(self, model: Module, work: MicroBatch) -> Output:
         stage = stage_of(model)
-        work = self._next(samples, stage)
         output = self._log_ratios(model, work)
         return output, functools.partial(self._loss, work, stage.training) if stage.post_process else None
 

@@ -1,7 +1,7 @@
 """ORPO's forward step."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -41,9 +41,8 @@ class OrpoStep(PreferenceStep):
     def _scored(self, sides: Sequence[Side]) -> list[Side]:
         return [(ids, trained | (number % 2 == 0)) for number, (ids, trained) in enumerate(sides)]
 
-    def __call__(self, samples: Iterator[Tensor], model: Module) -> Output:
+    def _output(self, model: Module, work: MicroBatch) -> Output:
         stage = stage_of(model)
-        work = self._next(samples, stage)
         output = self._forward(model, work)
         return output, functools.partial(self._loss, work, stage) if stage.post_process else None
 

@@ -1,6 +1,7 @@
 """The forward steps whose loss is a mean over a step's samples or pairs, and not over their tokens."""
 
 import itertools
+from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack, cast
@@ -50,7 +51,7 @@ class MicroBatch(NamedTuple):
     samples: np.ndarray = np.empty(0, int)
 
 
-class PreferenceStep(SampleStep):
+class PreferenceStep(SampleStep, ABC):
     """
     Attributes:
         _use: The split that the current step reads.
@@ -91,6 +92,13 @@ class PreferenceStep(SampleStep):
 
     def _divisor(self, host: HostBatch) -> int:
         return len(host.lengths) // self._sides
+
+    def __call__(self, samples: object, model: Module) -> Output:
+        return self._output(model, self._next(cast(Iterator[Tensor], samples), stage_of(model)))
+
+    @abstractmethod
+    def _output(self, model: Module, work: MicroBatch) -> Output:
+        """What the stage sends on, or on the last one what its loss function takes."""
 
     def _next(self, loader: Iterator[Tensor | np.ndarray], stage: GPTModel) -> MicroBatch:
         rows = self._data.rows[self._use]

@@ -1,7 +1,6 @@
 """SimPO's forward step."""
 
 import functools
-from collections.abc import Iterator
 
 from torch import Tensor
 from torch.nn import Module
@@ -19,9 +18,8 @@ from mindspeed_llm.objectives.simpo import SimpoOptions
 
 
 class SimpoStep(PreferenceStep):
-    def __call__(self, samples: Iterator[Tensor], model: Module) -> Output:
+    def _output(self, model: Module, work: MicroBatch) -> Output:
         stage = stage_of(model)
-        work = self._next(samples, stage)
         output = self._forward(model, work)
         if not stage.post_process:
             return output, None

@@ -26,8 +26,9 @@ _OF_THE_OPTIMIZER = ("main_grad", "main_param")
 def as_reference(stage: GPTModel) -> Iterator[None]:
     """The stage computes with its `reference_weights`, or if it has none with its adapters off. Without dropout."""
     with contextlib.ExitStack() as restoring, torch.no_grad():
-        restoring.callback(stage.train, stage.training)
-        stage.eval()
+        if stage.training:  # Each change of mode walks all modules.
+            restoring.callback(stage.train)
+            stage.eval()
         restoring.enter_context(_swapped(stage) if hasattr(stage, "reference_weights") else stage.without_adapters())
         yield
 
