@@ -27,6 +27,8 @@ _SETTINGS = {
 _OF_OBJECTIVES = {
     "dpo_loss_type": "DPO loss",
     "dpo_beta": "DPO beta",
+    "distill_beta": "Distillation beta",
+    "distill_temperature": "Distillation temperature",
     "simpo_beta": "SimPO beta",
     "simpo_gamma": "SimPO gamma",
     "orpo_beta": "ORPO beta",
@@ -83,6 +85,8 @@ def _settings(record: RunRecord, iteration: int, *, is_adapter: bool) -> Iterato
         yield "Objective", _code(training["stage"])
         yield "Steps", str(iteration)
         yield "Training precision", "bf16" if training["bf16"] else "fp16" if training["fp16"] else "fp32"
+    if teacher := training.get("teacher"):
+        yield "Teacher", _names([teacher])
     for name, label in (_SETTINGS | _OF_OBJECTIVES).items():
         is_used = name in _SETTINGS or name.partition("_")[0] == training.get("stage")
         if is_used and (value := training.get(name)) is not None:
