@@ -7,6 +7,7 @@ import torch
 from mindspeed_llm import device, objectives
 from mindspeed_llm.device import fla_kernels
 from mindspeed_llm.errors import UserError
+from mindspeed_llm.inference import graphs
 from mindspeed_llm.job import fsdp_flags, layout
 from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.models.gpt import uses_flash_attention
@@ -30,6 +31,8 @@ def settle(arguments: Arguments, adapter: AdapterSettings | None, *, trains: boo
             args.micro_batch_tokens = min(args.micro_batch_tokens, own_rows * longest_row(args))
     is_wanted = args.device_graphs == "on" or (args.device_graphs == "auto" and device.current().trusts_graphs)
     obstacle = _against_graphs(args, adapter) if trains else "evaluation"
+    if objectives.of(args).reads_prompts and not (obstacle := graphs.obstacle(args)):
+        is_wanted = False  # The sampler has its own, and the training passes have none.
     if obstacle and args.device_graphs == "on":
         arguments.tell(f"note: --device-graphs does not work with {obstacle}, so it is off.")
     args.device_graphs = "on" if is_wanted and not obstacle else "off"
