@@ -218,6 +218,24 @@ def test_validation_and_overlapped_replicas_equal_one_process(chat_llama, teache
     assert_same_run(finetune(*command, *flags, *overlaps, ranks=2), finetune(*command), tolerance)
 
 
+@pytest.mark.sweep
+def test_a_4_bit_teacher_keeps_its_codes_in_another_layout(chat_llama, llama, job, tmp_path):
+    """Its shards under TP2 end within blocks."""
+    command = ("--hf-model", chat_llama, "--teacher", llama, "--teacher-nf4", *job)
+    unbroken, alone = finetune(*command, *TP2, ranks=2), finetune(*command)
+    assert abs(unbroken.series("loss")[0] - alone.series("loss")[0]) > 1e-5
+    first = finetune(*command, "--save", tmp_path, "--exit-interval", 1, *TP2, ranks=2)
+    assert_same_run(joined(first, finetune(*job, "--save", tmp_path)), unbroken)
+
+
+@pytest.mark.sweep
+def test_evaluating_on_policy(chat_llama, teacher, data):
+    result = evaluate("--hf-model", chat_llama, "--teacher", teacher, *data, *ON_POLICY, "--temperature", 1e-6)
+    student = tuning.load(chat_llama)
+    expected = trl_loss(student, tuning.load(teacher), 1, samples=greedy_answers(student))
+    assert result["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_refusals(chat_llama, teacher, job, tmp_path):
     def changed(name, file, change):
         folder = shutil.copytree(teacher, tmp_path / name)

@@ -54,7 +54,7 @@ def ours(setup: Setup) -> Figures:
     }
     student, teacher = (SegmentedColumnParallelLinear(width, WORDS, **options) for width in (STUDENT, TEACHER))
     hidden, weight, *theirs = inputs = _inputs(setup.dtype)
-    weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight, dtype=torch.float32), False
+    vars(weight).update(main_grad=torch.zeros_like(weight, dtype=torch.float32), grad_added_to_main_grad=False)
     do_without_placeholders([weight])
     rows, one = torch.arange(TOKENS, device=hidden.device), torch.ones((), device=hidden.device)
     loss_of = functools.partial(
