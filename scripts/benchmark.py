@@ -6,6 +6,7 @@ step, lora, qlora  a training step of SmolLM2-135M on 2 x 1,024 tokens; adapters
 finetune           a LoRA step of `finetune` with its default batches, on 8 samples of about 190 tokens
 dp2, pp2           two ranks against one, with a core or an accelerator for each
 decode1, decode8   64 greedy tokens for each of 1 or 8 prompts
+grpo               a GRPO step with LoRA, on 2 x 8 completions of 32 tokens
 start              a tiny model's start, up to the end of its first step
 epoch              one QLoRA epoch, start to finish; needs --train and --test
 """
@@ -22,7 +23,7 @@ import time
 from dataclasses import asdict
 
 import torch
-from works import decoding, distillation, epoch, head, markdown, models, peers, refitting, start, steps
+from works import decoding, distillation, epoch, grpo, head, markdown, models, peers, refitting, start, steps
 from works.jobs import JOBS, WITH_GRAPHS
 from works.measuring import Figures, Setup, product_ceiling
 from works.traces import Failed
@@ -31,7 +32,7 @@ from mindspeed_llm import device
 from mindspeed_llm.cli.allocator import lean_environment
 from mindspeed_llm.cluster.host import cores
 
-WORKS = head.WORKS | distillation.WORKS | steps.WORKS | decoding.WORKS | start.WORKS | epoch.WORKS
+WORKS = head.WORKS | distillation.WORKS | steps.WORKS | decoding.WORKS | grpo.WORKS | start.WORKS | epoch.WORKS
 COLUMNS = ("Work", "Case", "Seconds (range)", "Tokens/s", "Of ceiling", "MiB", "Our speed (range)", "Our memory")
 
 
