@@ -251,6 +251,21 @@ def test_other_models_and_sharding(job, plainly, stage, family, ranks, flags):
     assert_same_figures(finetune(*job(stage, family), *flags, ranks=ranks), plainly(stage, family)[0])
 
 
+@pytest.mark.sweep
+def test_packed_kto_equals_one_process(job, plainly):
+    assert_same_figures(finetune(*job("kto", "lora"), ranks=2), plainly("kto", "lora")[0])
+
+
+@pytest.mark.sweep
+def test_a_mix_may_have_a_sample_twice_in_a_step_and_only_one_label(chat_llama, data, tmp_path):
+    few = tuning.save_records(tmp_path / "few.jsonl", [each | {"label": True} for each in labelled(2, 5)])
+    flags = ("--hf-model", chat_llama, *objective("kto"), "--train-data-path", 3, few, 1, data("kto", 2))
+    flags += ("--valid-data-path", few, *tuning.STEADY_ADAM, "--global-batch-size", 4, "--train-iters", 4)
+    run = finetune(*flags, "--save", tmp_path / "run", ranks=2)
+    assert_same_figures(run, finetune(*flags, before=without_savings))
+    assert 0 < len(run.series("reward_undesirable")) < 4 and not run.series("validation_reward_undesirable")
+
+
 def saying_passes():
     real = PreferenceStep._forward
 
@@ -288,6 +303,9 @@ def test_a_run_resumes_is_evaluated_and_exports(job, plainly, data, tmp_path, st
     assert_same_figures(joined(first, finetune(*inherited, *TP2, ranks=2)), expected)
     result = evaluate("--load", tmp_path / "run", "--stage", stage, "--data-path", data(stage, 5, 2))
     assert result["loss"] == pytest.approx(expected.series("validation_loss/set2")[-1], abs=1e-5)
+    if stage == "kto":
+        compared = succeed("compare", "--load", tmp_path / "run", "--answers", 0, "--json").stdout
+        assert json.loads(compared.splitlines()[0])["records"] == 6  # Two of the eight are undesirable.
     card = (export(tmp_path / "run", tmp_path / "model") / "README.md").read_text()
     assert f"Objective: `{stage}`" in card and f"beta: {SETTINGS[stage]['beta'][1]}" in card and "DPO" not in card
 
