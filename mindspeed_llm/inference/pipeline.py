@@ -63,6 +63,7 @@ class Pipeline:
                 rotary.forward = lambda *args, **kwargs: self._angles
                 restoring.callback(delattr, rotary, "forward")
             self._direct = direct.layer_steps(self.stages)
+            restoring.callback(self._direct.clear)  # They hold copies of the adapters.
             yield
             self._finish_sending()
 
@@ -166,7 +167,7 @@ class Pipeline:
         rotary = self._rotaries[0]
         if isinstance(rotary, DynamicRotaryEmbedding):
             rotary.follow(positions, lengths)
-            self._angles = vars(rotary).pop("_angles")
+            self._angles = rotary.__dict__.pop("_angles")
             return
         if self._table is None or len(self._table[0]) < longest:
             # Packed, so that context parallelism leaves it whole.

@@ -76,7 +76,7 @@ class Decision:
 
     def __init__(self, ranks: Ranks | None, made: Tensor | None, shape: Sequence[int]) -> None:
         self._values = torch.empty(shape) if made is None else made.cpu()
-        self._sharing = ranks and ranks.start_sharing(self._values)
+        self._sharing = None if ranks is None else ranks.start_sharing(self._values)
 
     def result(self) -> Tensor:
         if self._sharing is not None:

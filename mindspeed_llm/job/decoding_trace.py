@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch.distributed as dist
 from megatron.core.transformer import MegatronModule
@@ -17,7 +18,6 @@ from mindspeed_llm.device.tracing.rates import H100
 from mindspeed_llm.device.tracing.step import Figures, Step
 from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference.batches import STEPS_AHEAD
-from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.generation import Engine
 from mindspeed_llm.inference.pipeline import Pipeline
 from mindspeed_llm.inference.ranks import Ranks
@@ -89,7 +89,7 @@ def of(model: ResolvedModel, notes: list[str]) -> Figures:
         backend = device.current().distributed_backend
         dist.init_process_group(backend, rank=rank, world_size=args.world_size, store=dist.HashStore())
         pipeline = _MeteredPipeline(model.built_stages(weights), _LastRank(args.data_parallel_size))
-        rules = Rules(Decoding(**vars(decoding) | {"max_new_tokens": _NEW_TOKENS}), (), args.seq_length)
+        rules = Rules(replace(decoding, max_new_tokens=_NEW_TOKENS), (), args.seq_length)
         prompt, count = [0] * (args.seq_length - _NEW_TOKENS), args.micro_batch_size * pipeline.depth
         engine = Engine(pipeline, has_graphs=args.device_graphs == "on")
         with contextlib.suppress(_Finished):
