@@ -7,6 +7,7 @@ finetune           LoRA on the same model, with `finetune`'s default batches of 
 lora8b             an 8B Llama on 2 x 2,048 tokens
 moe                Qwen3-30B-A3B on 2 x 2,048 tokens, as one rank of 64, with the experts split 16 ways
 qwen3.5, gpt-oss   LoRA on Qwen3.5-0.8B's text model and on gpt-oss-20b, on 2 x 2,048 tokens
+decode8b           one decoding step of the 8B Llama, for 64 rows of 2,048 tokens, beside the time to read all it needs
 """
 
 import argparse
@@ -59,6 +60,9 @@ ROWS = {
 COLUMNS: tuple[str, ...] = ("Work", "Eager peer", "With graphs (target)", "Without (target)")
 COLUMNS += ("Host waits (peer)", "Optimizer bytes a parameter (peer)", "Peak MiB with graphs; without (peer)")
 
+DECODING, DECODING_TARGET = "decode8b", 1.5
+DECODING_COLUMNS = ("Work", "Reading the weights and the KV cache", "With graphs (target)", "Without", "Launches")
+
 type Case = Literal["peer", "graphs", "eager"]
 type Count = Literal["host_waits", "optimizer_bytes_per_parameter", "peak_memory_mib"]
 
@@ -95,14 +99,29 @@ def cells(row: Row, traced: dict[Case, "Figures"]) -> list[str]:
     ]
 
 
+def decoding_cells(model: str, pool: ThreadPoolExecutor, *, has_target: bool) -> list[str]:
+    replayed, eager = pool.map(lambda graphs: traces.decoding(model, models.SEQUENCE, graphs=graphs), (True, False))
+    floor, times = replayed["floor_ms"] or 0.0, [each["step_ms"] or 0.0 for each in (replayed, eager)]
+    with_graphs, without = (f"{time:,.1f} ms, {time / floor:.2f} x" for time in times)
+    target = f" ({DECODING_TARGET} x{', missed' * (times[0] > DECODING_TARGET * floor)})" * has_target
+    launches = f"{replayed['launches']}; {eager['launches']}"
+    return [
+        "8B decoding" if has_target else f"`{DECODING}`",
+        f"{floor:,.1f} ms",
+        with_graphs + target,
+        without,
+        launches,
+    ]
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
     parser.add_argument("--model", metavar="DIR", help="another model's config.json, for the rows named; no targets")
     parser.add_argument("--processes", type=int, default=min(4, cores()), help="traces at once (default: %(default)s)")
     options = parser.parse_args()
-    if set(options.rows) - set(ROWS) or options.processes < 1:
-        parser.error(f"ROW is one of {', '.join(ROWS)}, and --processes is above 0")
+    if set(options.rows) - {*ROWS, DECODING} or options.processes < 1:
+        parser.error(f"ROW is one of {', '.join([*ROWS, DECODING])}, and --processes is above 0")
     if options.model and not (options.rows and Path(options.model, "config.json").is_file()):
         parser.error("--model needs a folder with a config.json, and the rows to trace it in")
     return options
@@ -113,6 +132,7 @@ def main() -> None:
     rows = [
         replace(ROWS[name], title=f"`{name}`", targets=(None, None)) if options.model else ROWS[name]
         for name in options.rows or ROWS
+        if name != DECODING
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as pool:
         folders = [options.model or models.save_config(row.model, Path(folder)) for row in rows]
@@ -124,6 +144,10 @@ def main() -> None:
                     print(f"Times are predicted for an {traced['eager']['hardware']}, in bf16. Nothing was measured.")
                     print(f"\n{markdown.heading(COLUMNS)}")
                 print(markdown.line(cells(row, traced)), flush=True)
+            if DECODING in (options.rows or [DECODING]):
+                model = options.model or models.save_config("8b", Path(folder))
+                print(f"\nOne decoding step, predicted and not measured.\n\n{markdown.heading(DECODING_COLUMNS)}")
+                print(markdown.line(decoding_cells(model, pool, has_target=not options.model)))
         except traces.Failed as failure:
             sys.exit(f"error: {failure}")
         finally:

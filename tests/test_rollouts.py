@@ -16,9 +16,9 @@ from mindspeed_llm.errors import UserError
 from mindspeed_llm.inference import batches, ranks, rollouts
 from mindspeed_llm.inference.decoding import Decoding
 from mindspeed_llm.inference.sampling import Sampler, keys_of
-from tests.support import families
+from tests.support import families, tuning
 from tests.support.accelerator import REAL, ROOT
-from tests.support.commands import EP2, PP2, SP, TP2, long
+from tests.support.commands import CP2, EP2, PP2, SP, TP2, ULYSSES, long, succeed
 from tests.support.forking import TIMEOUT_SECONDS
 from tests.test_generation import NEW, PROMPTS, in_layout, transformers_tokens
 
@@ -196,8 +196,8 @@ import json, torch
 from mindspeed_llm.api import load
 from mindspeed_llm.inference.decoding import Decoding
 
-def roll_out(model):
-    found = model.roll_out({PROMPTS}, {SAMPLED!r}, group_size={GROUP}, first={FIRST}, is_chat=False)
+def roll_out(model, prompts={PROMPTS}):
+    found = model.roll_out(prompts, {SAMPLED!r}, group_size={GROUP}, first={FIRST}, is_chat=False)
     return [(each.token_ids.tolist(), each.log_probs.tolist(), each.ended_by) for each in found]
 """
 
@@ -232,10 +232,12 @@ def test_dynamic_rope_in_a_graph(accelerator, talker):
 
 
 CHANGING = """
+import functools
 from mindspeed_llm.inference import graphs
 from mindspeed_llm.inference.model import LanguageModel
 
-model, captures = load(*flags), []
+model, captures = load(*flags, seq_length=10), []
+roll_out = functools.partial(roll_out, prompts=[[5, 9, 17, 4], [8, 30, 6]])
 capture = graphs._Graph.__init__
 graphs._Graph.__init__ = lambda *args: captures.append(1) or capture(*args)
 (stage,) = model.pipeline.stages
@@ -276,3 +278,65 @@ def test_graphs_outlive_a_call_and_follow_the_adapters(accelerator, chat_llama, 
     flags = [*map(str, ("--hf-model", chat_llama, "--lora-load", tmp_path, "--qlora", *GRAPHS))]
     run = accelerator.succeed("", before=f"{ROLL_OUT}flags = {flags}{CHANGING}")
     assert "without --device-graphs" not in run.stdout + run.stderr
+
+
+@pytest.fixture(scope="module")
+def grpo(talker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grpo")
+    data = tuning.save_records(
+        folder / "prompts.jsonl", [{"prompt": tuning.words(random.Random(n), 9)} for n in range(6)]
+    )
+
+    def command(name, log):
+        return (
+            *("finetune", "--stage", "grpo", *families.flags(talker(name)), "--data-path", data, "--split", "100,0,0"),
+            *("--reward", "length:12", "--grpo-group-size", 3, "--grpo-prompts-per-step", 2, "--max-new-tokens", 7),
+            *("--train-iters", 3, *tuning.STEADY_ADAM, "--seq-length", 64, "--log-completions", log),
+        )
+
+    @functools.cache
+    def alone(name):
+        return succeed(*command(name, folder / name)).series("grad_norm"), (folder / name).read_text()
+
+    return command, alone
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "flags"),
+    [
+        ("bloom", 2, (*CP2, *ULYSSES)),
+        ("gemma2", 2, CP2),
+        long("qwen3_5_text", 2, CP2),
+        long("deepseek_v3", 2, (*CP2, *EP2)),
+        long("llama-dynamic", 4, (*CP2, *TP2, *SP)),
+        long("gpt2", 4, (*CP2, *PP2)),
+    ],
+)
+def test_context_parallel_ranks_sample_as_replicas(grpo, tmp_path, name, count, flags):
+    command, alone = grpo
+    run = succeed(*command(name, tmp_path / "log"), *flags, ranks=count)
+    norms, log = alone(name)
+    assert (tmp_path / "log").read_text() == log
+    assert run.series("grad_norm") == pytest.approx(norms, rel=1e-4) and min(norms) > 0
+
+
+def test_training_keeps_its_rollouts_graphs_from_step_to_step(accelerator, grpo, tmp_path):
+    command, alone = grpo
+    run = accelerator.succeed(*command("gemma2", tmp_path / "log"), *GRAPHS)
+    assert (tmp_path / "log").read_text() == alone("gemma2")[1]
+    assert "without --device-graphs" not in run.stdout + run.stderr
+    assert REAL or (run.calls["capture"] == 1 and run.calls["replay"] > 12)
+
+
+def test_plan_counts_the_rollouts_cache(grpo, talker, tmp_path):
+    config = json.loads((talker("gemma2") / "config.json").read_text())
+    row = 2 * 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * 64 / 2**20
+
+    def planned(*flags):
+        run = succeed("plan", *grpo[0]("gemma2", tmp_path / "log"), "--grpo-prompts-per-step", 400, *flags, "--json")
+        return json.loads(run.stdout)
+
+    few, many = planned(), planned("--rollout-batch-size", 5000, "--world-size", 2)
+    assert f"a KV cache of {64 * row:,.1f} MiB, for 64 rows" in " ".join(few["notes"])
+    assert f"a KV cache of {600 * row:,.1f} MiB, for 600 rows" in " ".join(many["notes"])
+    assert many["stages"][0]["activations_mib"] > 600 * row > few["stages"][0]["activations_mib"]
