@@ -223,12 +223,16 @@ def test_rollouts_on_the_accelerator(accelerator, talker, expected, count, flags
 
 
 @pytest.mark.long
-def test_dynamic_rope_in_a_graph(accelerator, talker):
-    flags = [*map(str, families.flags(talker("llama-dynamic")))]
-    expected = transformers_tokens(families.load(talker("llama-dynamic")), PROMPTS)
-    found = f"[each.token_ids for each in load(*{flags}, *{GRAPHS}).generate({PROMPTS}, max_new_tokens={NEW})]"
+@pytest.mark.parametrize("name", ["llama-dynamic", "gemma2"])
+def test_rows_outgrow_a_graphs_length(accelerator, tmp_path, name):
+    changes = {"max_position_embeddings": 125 if name == "llama-dynamic" else 512, "tie_word_embeddings": False}
+    flags = [*map(str, families.flags(families.save_model(tmp_path, name, **changes)))]
+    prompts = [PROMPTS[1] * 9 + PROMPTS[2], *PROMPTS]
+    expected = transformers_tokens(families.load(tmp_path), prompts)
+    assert len(prompts[0]) + len(expected[0]) > 131
+    found = f"[each.token_ids for each in load(*{flags}, *{GRAPHS}).generate({prompts}, max_new_tokens={NEW})]"
     run = accelerator.succeed("", before=f"{ROLL_OUT}assert {found} == {expected}")
-    assert REAL or run.calls["replay"]
+    assert REAL or run.calls["capture"] == 2
 
 
 CHANGING = """
