@@ -1,4 +1,4 @@
-"""Where each of a run's weights comes from: the base, the adapters and DPO's reference."""
+"""Where each of a run's weights comes from: the base, the adapters and the reference."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ from mindspeed_llm.models.adapted import FactorReader
 from mindspeed_llm.models.architecture import HEAD
 from mindspeed_llm.peft.settings import EMBED_TOKENS, LM_HEAD, AdapterSettings
 
-_NO_BASE = "adapters and DPO start from trained weights. Give --hf-model or --load."
+_NO_BASE = "adapters, and a --stage with a reference, start from trained weights. Give --hf-model or --load."
 
 type LoadedAdapter = PeftAdapter | RankAdapter
 
@@ -92,7 +92,7 @@ def check(arguments: Arguments, start: Start, adapter: AdapterSettings | None, *
     if (adapter or has_reference) and not (has_unseen_weights or arguments.args.hf_model or start.checkpoint):
         raise UserError(_NO_BASE)
     if has_reference and adapter is None and start.rank_files and start.continues:
-        raise UserError(f"DPO cannot continue from {start.rank_files.path}, which has no reference. Add --finetune.")
+        raise UserError(f"{arguments.spelt('stage')} finds no reference in {start.rank_files.path}. Add --finetune.")
 
 
 def plan_weights(
@@ -167,7 +167,7 @@ def _recorded_base(arguments: Arguments, start: Start, *, trains: bool) -> dict[
 
 
 def _base(arguments: Arguments, start: Start, hf_model: HfModel | None, *, trains: bool) -> Source:
-    """What adapters are added to, and what DPO compares with."""
+    """What adapters are added to, and what the reference is."""
     args = arguments.args
     if reference := _recorded_base(arguments, start, trains=trains):
         named = args.hf_model if reference["kind"] == HfWeights.kind else None
