@@ -263,8 +263,8 @@ def test_adapters_that_do_not_fit_are_refused(chat_llama, llama, adapter, few_ch
     assert_refused("finetune", "--lora-load", adapter, "--lora-r", 4, *data, says="--lora-r contradicts")
     assert_refused("finetune", "--lora-load", adapter, "--hf-model", llama, *data, says="has shape")
     assert_refused("finetune", "--hf-model", adapter, *data, says="Give it to --lora-load")
-    dora = tuning.save_adapter(chat_llama, tmp_path / "dora", use_dora=True)
-    assert_refused("finetune", "--lora-load", dora, *data, says="use_dora")
+    biased = tuning.save_adapter(chat_llama, tmp_path / "biased", bias="all")
+    assert_refused("finetune", "--lora-load", biased, *data, says="its bias is 'all'")
     partial = tuning.save_adapter(chat_llama, tmp_path / "partial", ["q_proj"], layers_to_transform=[1])
     assert_refused("finetune", "--lora-load", partial, *data, says="it lacks")
 

@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import resource
+import sys
 from pathlib import Path
 
 import modelscope_hub._download
@@ -35,7 +36,11 @@ FULL = ("cannot be written (File too large)", "Make room")
 
 
 def room_for(size):
-    return lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+    def limit(*_):
+        sys.dont_write_bytecode = True  # Python would keep a truncated .pyc, and fail on it ever after.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    return limit
 
 
 def full_stream(number):

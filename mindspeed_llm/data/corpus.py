@@ -55,7 +55,10 @@ class Corpus:
 
     def identity(self) -> dict[str, Any]:
         each = digests.of_each([path for file in self.files for path in file.paths])  # At once, for the ranks to share.
-        found = {"digests": list(map(digests.joined, itertools.batched(each, 2))), "weights": self.weights}
+        found: dict[str, object] = {
+            "digests": list(map(digests.joined, itertools.batched(each, 2))),
+            "weights": self.weights,
+        }
         if columns := [Path(file.records.text.filename) for file in self.files if file.records]:  # type: ignore[attr-defined]
             found["columns"] = digests.of_all(columns)
         return found

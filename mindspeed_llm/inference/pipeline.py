@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Pipeline:
         stages: This rank's unwrapped models: one, or one for each virtual stage.
     """
 
-    def __init__(self, stages: Sequence[Any], ranks: Ranks | None = None) -> None:
+    def __init__(self, stages: Sequence[GPTModel], ranks: Ranks | None = None) -> None:
         self.stages, self.config, self.ranks = stages, stages[0].config, ranks or current_ranks()
         self._group, self._tensor_group = stages[0].pg_collection.pp, stages[0].tp_group
         self.depth: int = self._group.size()
@@ -85,7 +86,7 @@ class Pipeline:
         last = device.current().upload(torch.tensor(lengths).cumsum(0) - 1)
         return prefill, self.head("whole_logits", states.index_select(0, last))
 
-    def through(self, compute: Callable[[Any, Tensor | None], Tensor], tokens: int) -> Tensor | None:
+    def through(self, compute: Callable[[GPTModel, Tensor | None], Tensor], tokens: int) -> Tensor | None:
         """`compute` takes each stage, and what the one before has sent it. Returns the last stage's result."""
         for stage in self.stages:
             if (received := None if stage.pre_process else self._states(tokens)) is not None:
@@ -97,7 +98,9 @@ class Pipeline:
                 self._sending = dist.isend(sent, self._neighbour(1), self._group), sent
         return output if self.stages[-1].post_process else None
 
-    def step(self, stage: Any, received: Tensor | None, tokens: Tensor, positions: Tensor, cache: CacheStep) -> Tensor:
+    def step(
+        self, stage: GPTModel, received: Tensor | None, tokens: Tensor, positions: Tensor, cache: CacheStep
+    ) -> Tensor:
         """One stage's pass for one new token a row, which ends in the logits. It takes nothing from the host."""
         if padding := -cache.rows % self._shards:
             tokens, positions = F.pad(tokens, (0, padding)), F.pad(positions, (0, padding))
@@ -135,7 +138,7 @@ class Pipeline:
         weight = stage.shared_embedding_or_output_weight() if stage.share_embeddings_and_output_weights else None
         return getattr(stage.output_layer, method)(*args, weight)
 
-    def _step_directly(self, stage: Any, states: Tensor, cache: CacheStep) -> Tensor:
+    def _step_directly(self, stage: GPTModel, states: Tensor, cache: CacheStep) -> Tensor:
         """Under sequence parallelism too, each rank has all rows until it hands them to the next stage."""
         x, turn = self.gathered(states)[: cache.rows], None
         if self._rotaries:
@@ -204,7 +207,7 @@ def _arguments(tokens: Tensor, positions: Tensor, packed: PackedLengths, cache: 
     }
 
 
-def _called(stage: Any, received: Tensor | None, inputs: dict[str, Any]) -> Tensor:
+def _called(stage: GPTModel, received: Tensor | None, inputs: dict[str, Any]) -> Tensor:
     stage.set_input_tensor(received)
     return stage(**inputs)
 

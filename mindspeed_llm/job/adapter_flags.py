@@ -47,7 +47,7 @@ def settle_adapter(
     if stored and loaded and not start.is_own_run:
         raise UserError(f"--load {args.load} has adapters of its own. Leave out --lora-load.")
     weights = weights_of(arguments, hf_model, start.record)
-    given = stored or (loaded and loaded.settings(weights))
+    given = stored or (loaded.settings(weights) if loaded else None)
     for name in ("qlora_double_quant", "qlora_save_dequantize"):
         if arguments.given(name) and not (args.qlora or (given and given.quantization)):
             raise UserError(f"{arguments.flag(name)} would be ignored without --qlora. Add that, or leave it out.")
@@ -116,7 +116,7 @@ def _by_place(arguments: Arguments, name: str, places: Mapping[str, list[str]], 
 
 
 def _whole(arguments: Arguments, weights: Mapping[str, TensorMapping]) -> list[str]:
-    words, known = _words(arguments.args.lora_modules_to_save or ()), collections.defaultdict(set)
+    words, known = _words(arguments.args.lora_modules_to_save or ()), collections.defaultdict[str, set[str]](set)
     for module, names in whole_modules(weights).items() if words else ():
         path, ours = module.split("."), names[0].split(".")[-2]
         generic = [table for table, name in TABLE_MODULES.items() if names == [f"{name}.weight"]]

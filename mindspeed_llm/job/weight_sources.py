@@ -141,9 +141,8 @@ def _check_frozen_copies(flag_value: str, copies: Mapping[str, Tensor], base: So
     def differs(name: str) -> bool:
         copy, position = copies[name], 0
         is_frozen = torch.ones(len(copy), dtype=torch.bool)
-        is_frozen[[row for row in adapter.rows_of(LM_HEAD if name == HEAD else EMBED_TOKENS) if row < len(copy)]] = (
-            False
-        )
+        trained = adapter.rows_of(LM_HEAD if name == HEAD else EMBED_TOKENS)
+        is_frozen[[row for row in trained if row < len(copy)]] = False
         for piece in base.pieces(name, Region([range(len(copy))])):
             own = slice(position, position := position + len(piece))
             # Either may have been through 16 bits.
@@ -151,7 +150,7 @@ def _check_frozen_copies(flag_value: str, copies: Mapping[str, Tensor], base: So
                 return True
         return False
 
-    if copies and sharing.once("the adapter's frozen tables", lambda: any(map(differs, copies))):
+    if len(copies) > 0 and sharing.once("the adapter's frozen tables", lambda: any(map(differs, copies))):
         raise UserError(
             f"--lora-load {flag_value}: it holds an embedding or a head that is neither trained by it nor that of "
             f"{base.label}. Merge it with PEFT."

@@ -200,7 +200,7 @@ class Walk:
             self.kernels.add_matmul(grads.update.up[part], piece.t(), low[chunk])
         values = grads.update.values
         if values is not None and rows is not None and (own := rows.within(part)).stop > own.start:
-            self.kernels.add_matmul(values[own], piece.index_select(1, rows.index[own] - part.start).t(), x)
+            self.kernels.add_matmul(values[own], piece.index_select(1, rows.places[own] - part.start).t(), x)
 
 
 class _Pass(Walk):

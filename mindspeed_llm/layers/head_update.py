@@ -13,7 +13,7 @@ class OwnRows(NamedTuple):
     """Ascending rows of this rank's weight, on the host and on the device."""
 
     listed: Sequence[int]
-    index: Tensor
+    places: Tensor
 
     def within(self, part: slice) -> slice:
         return slice(bisect.bisect_left(self.listed, part.start), bisect.bisect_left(self.listed, part.stop))
@@ -33,7 +33,7 @@ class Update(NamedTuple):
         if self.rows is None or self.values is None or not self.rows.listed:
             yield
             return
-        frozen, index = weight.data, self.rows.index
+        frozen, index = weight.data, self.rows.places
         original = frozen.index_select(0, index)
         frozen.index_copy_(0, index, self.values.detach())
         try:
@@ -66,5 +66,5 @@ class HeadFactors(NamedTuple):
         if self.down is not None and self.up is not None:
             return weight.addmm(self.up, self.down, alpha=self.scale)
         return (
-            weight if self.rows is None or self.values is None else weight.index_copy(0, self.rows.index, self.values)
+            weight if self.rows is None or self.values is None else weight.index_copy(0, self.rows.places, self.values)
         )

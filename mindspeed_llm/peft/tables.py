@@ -68,7 +68,7 @@ class TrainedRows(TableAdapter):
 
     @torch.no_grad()
     def start_from(self, weight: Tensor, group: torch.distributed.ProcessGroup) -> None:
-        self.rows.index_copy_(0, self._slots, weight.index_select(0, self._own.index))
+        self.rows.index_copy_(0, self._slots, weight.index_select(0, self._own.places))
         if group.size() > 1:
             torch.distributed.all_reduce(self.rows.data, group=group)
 

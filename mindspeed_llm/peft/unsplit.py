@@ -21,7 +21,8 @@ def add_update(linear: LinearNoTP, inputs: tuple[Tensor], result: tuple[Tensor, 
     output = output + F.linear(F.linear(seen.to(down.dtype), down) * factors.scale, up)  # The stream may be in fp32.
     if (magnitudes := factors.magnitudes) is None:
         return output, None
-    weight, rest = dense_weight(linear), linear.bias
+    weight = dense_weight(linear)
+    rest: Tensor | None = linear.bias
     inverses = dora.inverse_norms(factors, magnitudes, weight, None)
     if factors.kept is not None:
         rest = dora.dropped_part(
