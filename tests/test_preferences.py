@@ -3,6 +3,8 @@
 import functools
 import json
 import random
+from copy import deepcopy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from mindspeed_llm.objectives.preference_prompts import SharedPrompts
 from mindspeed_llm.objectives.preference_scores import in_two_parts
 from mindspeed_llm.objectives.preference_step import PreferenceStep
 from mindspeed_llm.training.batch import HostBatch
+from mindspeed_llm.training.reference import as_reference
 from tests.support import families, tuning
 from tests.support.commands import (
     EP2,
@@ -353,6 +356,25 @@ def test_kept_scores_lose_no_precision_on_long_replies():
     owners = torch.zeros(8192, dtype=torch.long)
     first, second = (torch.zeros(1, 2).index_add(0, owners, in_two_parts(each)) for each in (reference, policy))
     assert float((first - second).sum()) == pytest.approx(float((reference.double() - policy).sum()), abs=1e-5)
+
+
+def test_the_reference_is_swapped_in_whole_and_without_walking_the_modules():
+    layers = torch.nn.Linear(3, 3), torch.nn.Dropout(), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3)
+    stage, x = torch.nn.Sequential(*layers), torch.randn(5, 3)
+    stage[3].weight = stage[0].weight
+    start = deepcopy(stage).eval()
+    stage.reference_weights = dict(start.named_parameters()) | dict(start.named_buffers())
+    own = stage.state_dict(keep_vars=True)
+    for each in own.values():
+        each.data += 1
+    with as_reference(stage):
+        assert torch.equal(stage(x), start(x))
+    walks = mock.patch.object(torch.nn.Module, "named_modules", side_effect=AssertionError)
+    with walks, pytest.raises(ZeroDivisionError), as_reference(stage):
+        assert torch.equal(stage(x), start(x))
+        raise ZeroDivisionError
+    assert all(each is own[name] for name, each in stage.state_dict(keep_vars=True).items())
+    assert all(each.training for each in stage.modules())
 
 
 def read(tmp_path, record, *mapping):

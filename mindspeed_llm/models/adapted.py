@@ -1,6 +1,7 @@
 """A model whose weights are frozen, and whose checkpoints hold its adapters."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -110,13 +111,16 @@ class AdaptedGPTModel(GPTModel):
                 )
                 dora.prepare(adapter, weight, group, is_fresh=f"{name}.adapter" in from_base)
 
+    @functools.cached_property
+    def _adapters(self) -> list[Adapter | ExpertAdapter | TableAdapter]:
+        return [each for each in self.modules() if isinstance(each, Adapter | ExpertAdapter | TableAdapter)]
+
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:
         with contextlib.ExitStack() as restoring:
-            for adapter in self.modules():
-                if isinstance(adapter, Adapter | ExpertAdapter | TableAdapter):
-                    restoring.callback(setattr, adapter, "enabled", adapter.enabled)
-                    adapter.enabled = False
+            for adapter in self._adapters:
+                restoring.callback(setattr, adapter, "enabled", adapter.enabled)
+                adapter.enabled = False
             for name, original in self._originals.items():
                 module, _, own = name.rpartition(".")
                 parameters = self.get_submodule(module)._parameters

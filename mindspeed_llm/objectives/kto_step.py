@@ -22,6 +22,7 @@ from mindspeed_llm.objectives.kto import KtoOptions
 from mindspeed_llm.objectives.preference_reference import ReferenceStep
 from mindspeed_llm.objectives.preference_step import Loss, MicroBatch, Output, Schedule
 from mindspeed_llm.training.batch import Side
+from mindspeed_llm.training.reference import in_eval_mode
 from mindspeed_llm.training.step import Report
 
 
@@ -84,8 +85,7 @@ class KtoStep(ReferenceStep):
         iterators = [iter(batches) for _ in models]
         with contextlib.ExitStack() as restoring, torch.no_grad():
             for model in models:
-                restoring.callback(model.train, model.training)
-                model.eval()
+                restoring.enter_context(in_eval_mode(stage_of(model)))
             own = {"forward_step_func": forward, "num_microbatches": len(batches), "forward_only": True}
             schedule(**options | own | {"data_iterator": iterators if models[1:] else iterators[0]})
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -1,6 +1,7 @@
 """The frozen model that an objective compares the trained one with. It borrows that one's modules."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,6 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 from torch.nn import Parameter
-from torch.nn.utils.stateless import _reparametrize_module
 
 from mindspeed_llm.models.adapted import AdaptedGPTModel
 from mindspeed_llm.patches.checkpoint_keys import REFERENCE
@@ -21,21 +21,58 @@ from mindspeed_llm.patches.metadata import keeping_metadata
 
 _OF_THE_OPTIMIZER = ("main_grad", "main_param")
 
+type _Replacement = tuple[dict[str, object], str, object]
+
 
 @contextlib.contextmanager
 def as_reference(stage: GPTModel) -> Iterator[None]:
     """The stage computes with its `reference_weights`, or if it has none with its adapters off. Without dropout."""
-    with contextlib.ExitStack() as restoring, torch.no_grad():
-        if stage.training:  # Each change of mode walks all modules.
-            restoring.callback(stage.train)
-            stage.eval()
-        restoring.enter_context(_swapped(stage) if hasattr(stage, "reference_weights") else stage.without_adapters())
+    weights = _swapped(stage) if hasattr(stage, "reference_weights") else stage.without_adapters()
+    with torch.no_grad(), in_eval_mode(stage), weights:
         yield
 
 
+def in_eval_mode(stage: GPTModel) -> contextlib.AbstractContextManager[None]:
+    return _replaced(_places_in(stage).modes)
+
+
+class _Places:
+    """Found once, since `eval` and `functional_call` walk all modules, which takes the host longer than a pass."""
+
+    def __init__(self, stage: GPTModel) -> None:
+        self._stage = stage
+
+    @functools.cached_property
+    def modes(self) -> list[_Replacement]:
+        return [(vars(module), "training", False) for module in self._stage.modules()]
+
+    @functools.cached_property
+    def weights(self) -> list[_Replacement]:
+        """A tied tensor has several."""
+        own = dict(self._stage.named_parameters()) | dict(self._stage.named_buffers(remove_duplicate=False))
+        frozen = {id(own[name]): each for name, each in self._stage.reference_weights.items()}
+        tables = (table for module in self._stage.modules() for table in (module._parameters, module._buffers))
+        return [(table, key, frozen[id(each)]) for table in tables for key, each in table.items() if id(each) in frozen]
+
+
+def _places_in(stage: GPTModel) -> _Places:
+    return vars(stage).setdefault("_places_of_reference", _Places(stage))
+
+
+@contextlib.contextmanager
+def _replaced(replacements: list[_Replacement]) -> Iterator[None]:
+    originals = [(table, key, table[key]) for table, key, _ in replacements]
+    try:
+        for table, key, value in replacements:
+            table[key] = value
+        yield
+    finally:
+        for table, key, value in originals:
+            table[key] = value
+
+
 def _swapped(stage: GPTModel) -> contextlib.AbstractContextManager[None]:
-    """What `torch.func.functional_call` does around one call."""
-    return _reparametrize_module(stage, stage.reference_weights, tie_weights=True)
+    return _replaced(_places_in(stage).weights)
 
 
 @dataclass(frozen=True)
