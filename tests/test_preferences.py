@@ -298,6 +298,14 @@ def test_scores_of_another_reference_are_not_kept(job, tmp_path):
     assert "reference pass" in run.stdout
 
 
+@pytest.mark.parametrize("change", [("--moe-router-dtype", "fp64"), sweep(("--fp32-residual-connection",))])
+def test_scores_of_another_precision_are_not_kept(job, tmp_path, change):
+    """The weights stand still, so the policy is the reference."""
+    flags = (*job("dpo", "qwen3_moe"), "--bf16", "--lr", 1e-30, "--save", tmp_path)
+    finetune(*flags, "--exit-interval", 2)
+    assert finetune(*flags, *change, "--exit-interval", 3).series("reward_margin") == [0]
+
+
 @pytest.mark.parametrize("stage", ["kto", sweep("simpo"), sweep("orpo")])
 def test_a_run_resumes_is_evaluated_and_exports(job, plainly, data, tmp_path, stage):
     flags, expected = (*job(stage, "qlora"), "--save", tmp_path / "run"), plainly(stage, "qlora")[0]

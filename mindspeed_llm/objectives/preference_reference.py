@@ -76,7 +76,8 @@ class ReferenceStep(PreferenceStep, Stateful):
     def _keys(self) -> dict[str, str]:
         """For each split, a digest of what a resumed run may change and the scores depend on."""
         args, adapter = self._args, self._config.adapter
-        model = [device.current().name, args.bf16, args.fp16, args.dpo_reference, adapter and adapter.quantization]
+        precision = [args.bf16, args.fp16, args.fp32_residual_connection, args.moe_router_dtype]
+        model = [device.current().name, *precision, args.dpo_reference, adapter and adapter.quantization]
         return {
             split.name: hashlib.sha256(
                 repr(model).encode() + self._data.rows[split].samples.spans.tobytes()
