@@ -23,9 +23,11 @@ from mindspeed_llm.training.reference import as_reference
 from tests.support import families, tuning
 from tests.support.commands import (
     EP2,
+    PLAIN_SGD,
     PP2,
     RECOMPUTE,
     RING,
+    SGD_RATE,
     SHARDED,
     SP,
     TP2,
@@ -143,6 +145,15 @@ def test_steps_equal_trl(chat_llama, adapter, tmp_path, stage, method, extra):
     run = finetune(*flags, "--save", tmp_path / "run")
     load = functools.partial(tuning.load, chat_llama, adapter if adapting else None, quantized=method == "qlora")
     policy, loss_of, trainer = trl_loss(stage, chat_llama, load, records, tmp_path, **extra)
+    loss_of(policy).backward()
+    finetune(*flags, *PLAIN_SGD, "--epochs", 1, "--save", tmp_path / "step")
+    stepped = export(tmp_path / "step", tmp_path / "stepped", *["--adapter"] * bool(adapting))
+    stepped = dict((tuning.load(chat_llama, stepped) if adapting else tuning.load(stepped)).named_parameters())
+    trained = {name: each for name, each in policy.named_parameters() if each.grad is not None}
+    families.assert_close_by_norm(
+        {name: (each - stepped[name]).detach() / SGD_RATE for name, each in trained.items()},
+        {name: each.grad for name, each in trained.items()},
+    )
     losses, norms = tuning.train(policy, loss_of, 4)
     close = functools.partial(pytest.approx, rel=0, abs=1e-5)
     assert run.series("loss") == close(losses)
@@ -156,7 +167,7 @@ def test_steps_equal_trl(chat_llama, adapter, tmp_path, stage, method, extra):
         assert max(run.series("kl")) > 0.01
     theirs = (trainer._metrics if stage == "kto" else trainer._stored_metrics)["train"]
     for ours, name in (names | ({"nll": "nll_loss"} if stage == "orpo" else {})).items():
-        assert run.series(ours) == close(theirs[name]), ours
+        assert run.series(ours) == close(theirs[name][1:]), ours
     if method == "full":
         name = "model.norm.weight"
         trained = saved_tensors(tmp_path / "run")["decoder.final_layernorm.weight"]
