@@ -15,6 +15,7 @@ from trl.experimental.gkd import GKDTrainer
 
 from tests.support import families, peft_features, tiny, tuning
 from tests.support.commands import (
+    CP2,
     EP2,
     PP2,
     RECOMPUTE,
@@ -192,7 +193,7 @@ def test_on_policy_equals_trl_on_the_students_answers(chat_llama, adapter, teach
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("layout", [(), (*TP2, *SP), (*PP2, *VIRTUAL)])
+@pytest.mark.parametrize("layout", [(), (*TP2, *SP), (*PP2, *VIRTUAL), CP2])
 def test_on_policy_samples_alike_in_each_layout(chat_llama, teacher, chats, layout):
     command = ("--hf-model", chat_llama, "--stage", "distill", "--teacher", teacher, "--data-path", chats, *ON_POLICY)
     command += (*tuning.STEADY_ADAM, "--train-iters", 3, "--split", "80,20,0", "--global-batch-size", 8)

@@ -317,6 +317,37 @@ def test_a_kill_in_mid_rollout_and_a_resume_in_another_layout(start, job, reward
     assert (result["reward"], result["prompts"]) == (pytest.approx(alone[0].series("validation_reward")[-1]), 3)
 
 
+def test_ctrl_c_in_mid_rollout_and_resumes_by_the_job_file_from_elsewhere(policy, job, tmp_path, monkeypatch):
+    """The weights do not move, so a ratio leaves 1 only if the old log-probabilities are of other settings."""
+    (tmp_path / "mine.py").write_text("def never(completions): return [None] * len(completions)")
+    monkeypatch.chdir(tmp_path)
+    run = ("--hf-model", policy, *job[:4], *job[11:], "--reward", "length:5", "mine.py:never", "--lr", 1e-12)
+    run += ("--grpo-iterations", 4, "--train-iters", 4, "--split", "75,25,0", "--keep-best", "--eval-interval", 1)
+    run += ("--save", "out", "--log-completions", "log.jsonl")
+    first = attempt("finetune", *run, before=at_step(2, lambda _: os.kill(os.getpid(), signal.SIGINT)))
+    assert (first.status, len(first.series("loss"))) == (130, 2)
+    assert first.series("validation_reward_length")
+    assert not first.series("validation_reward_never")
+    monkeypatch.chdir(tmp_path / "out")
+    second = finetune("--config", "job.yaml", "--exit-interval", 1)
+    assert "afresh" not in second.stdout + second.stderr
+    third = finetune("--config", "job.yaml", "--temperature", 0.3)
+    assert third.series("clipped_share") == [0]
+    assert '"iteration": 4' in (tmp_path / "log.jsonl").read_text()
+    assert_refused("compare", "--load", ".", says="held out prompts")
+    assert "- Rewards: `length:5`, `mine.py:never`" in (export(".", tmp_path / "hf") / "README.md").read_text()
+
+
+def test_a_mean_of_no_rewards_is_not_zero(policy, job):
+    result = evaluate("--hf-model", policy, *job[:4], "--max-new-tokens", 1, "--reward", "number:Offset.absent")
+    assert (result["reward"], result["loss"], result["prompts"]) == (None, None, len(RECORDS))
+
+
+def test_prompts_are_not_written_to_a_prefix_that_training_would_refuse(policy, job, tmp_path):
+    run = ("--hf-model", policy, *job[:2], "--input", job[3], "--output-prefix", tmp_path / "prompts")
+    assert_refused("preprocess", *run, says="cannot hold the columns")
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "flags"),
     [("qwen3_moe", 2, EP2), pytest.param("gemma2", 2, TP2, marks=pytest.mark.sweep)],

@@ -21,6 +21,7 @@ from mindspeed_llm.errors import UserError
 from mindspeed_llm.objectives.grpo_rollout import advantages_of
 from mindspeed_llm.rewards import built_in, finding
 from mindspeed_llm.rewards.scoring import Group, score
+from tests.support.forking import fork_ranks
 from tests.support.tuning import save_records, turn
 
 
@@ -38,12 +39,30 @@ def scored(reward, texts, timeout=60, **columns):
         ("exact_match:City", {"City": 7, "answer": "x"}, {"7": 1, "x": 0}),
         ("number", {"answer": "3 + 4\n#### 1,200"}, {"It is $1200.00.": 1, "1200 or 5": 0, "": 0, "10-1200": 1}),
         ("number", {"reward_model": {"ground_truth": "-0.5"}}, {"\\boxed{-.5}": 1, "0.5": 0}),
+        ("number", {"answer": 0.00001}, {"0.00001": 1, "1e-5": 1, "5": 0}),
+        ("number", {" Answer": 1e16}, {"10,000,000,000,000,000": 1, "16": 0}),
+        ("exact_match", {"Answer": 7.0}, {"7": 1, "7.0": 1, "70": 0}),
+        ("exact_match", {"answer": "", "solution": ["NYC", "New York"]}, {"New York": 1, "NYC": 1, "": 0}),
         ("regex:^<a>.*</a>$", {}, {"<a>\n:</a>": 1, "<a>": 0}),
         ("length:3", {}, {"abc": 0, "abcde": -2, "": -3}),
     ],
 )
 def test_built_in_rewards(reward, columns, expected):
     assert scored(reward, list(expected), **columns).values == [list(expected.values())]
+
+
+@pytest.mark.parametrize("answer", [None, " ", math.nan, []])
+def test_a_record_without_an_answer_is_not_scored(answer):
+    assert np.isnan(scored(["exact_match", "number"], ["", "1"], answer=answer).values).all()
+
+
+def test_a_column_that_no_record_has_is_refused_before_sampling():
+    with finding.named(["number", "exact_match:City", lambda solution_str, ground_truth: 0]) as words:
+        rewards = finding.find(words, None)
+    for reward in rewards:
+        reward.check(["city ", "reward_model"])
+        with pytest.raises(UserError, match="the records have only Town"):
+            reward.check(["Town"])
 
 
 def test_any_number_is_read_back_however_it_is_written():
@@ -67,6 +86,14 @@ def test_verls_signature_plain_and_async():
     columns = {"data_source": "x", "reward_model": {"ground_truth": "b"}, "extra_info": {"index": 4}}
     found = scored([compute_score, judged], ["aa", "b"], **columns)
     assert (found.values, dict(found.metrics)) == ([[0, 1], [3, 2]], {"split": [4, 4]})
+
+
+def test_an_async_reward_in_a_process_that_was_forked_after_one():
+    async def judged(completions):
+        return [1]
+
+    assert scored(judged, ["a"]).values == [[1]]
+    assert fork_ranks(lambda: scored(judged, ["a"], timeout=5), 1).status == 0
 
 
 def swallows(completions):
@@ -93,12 +120,12 @@ async def waits(completions):
         (lambda completions: 9**9 ** (7 + len(completions)), "did not return within 0.2 seconds"),
         (swallows, "did not return"),
         (waits, "did not return"),
-        ("number:absent", "the record has no absent"),
+        ("exact_match", "has the parts target"),
     ],
 )
 def test_a_bad_reward_gets_one_message(function, says):
     with pytest.raises(UserError) as error:
-        scored(function, ["a", "b"], timeout=0.2 if "did not" in says else 60)
+        scored(function, ["a", "b"], timeout=0.2 if "did not" in says else 60, answer={"target": "a"})
     assert str(error.value).startswith("--reward ")
     assert says in str(error.value)
 
@@ -110,6 +137,7 @@ def test_a_bad_reward_gets_one_message(function, says):
         ("absent.py:f", "there is no file"),
         ("{folder}/mine.py:g", "It has f"),
         ("{folder}/mine.py:value", "is not a function"),
+        ("{folder}/mine.py:Judge", "is a class"),
         ("{folder}/broken.py:f", "fails with SyntaxError"),
         ("regex:(", "missing )"),
         ("length", "as in length:20"),
@@ -117,7 +145,7 @@ def test_a_bad_reward_gets_one_message(function, says):
     ],
 )
 def test_a_reward_that_cannot_be_found(tmp_path, word, says):
-    (tmp_path / "mine.py").write_text("value = 1\ndef f(completions): return []")
+    (tmp_path / "mine.py").write_text("value = 1\nclass Judge: pass\ndef f(completions): return []")
     (tmp_path / "broken.py").write_text("def f(:")
     with pytest.raises(UserError) as error:
         finding.find([word.format(folder=tmp_path)], None)
@@ -161,6 +189,8 @@ def test_each_kind_of_prompt_keeps_its_other_columns(tmp_path):
     ]
     other = save_records(tmp_path / "b.jsonl", [{"problem": "a"}])
     assert records_in(other, "question=problem") == [(asked, {"problem": "a"})]
+    both = save_records(tmp_path / "c.jsonl", [{"prompt": "a", "answer": "long", "Final": "7"}])
+    assert records_in(both, "answer=final") == [("a", {"answer": "7", "Final": "7"})]
     with pytest.raises(UserError, match=r"b.jsonl, line 1: it has no 'prompt', only 'problem'"):
         records_in(other)
 

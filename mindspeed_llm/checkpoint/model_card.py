@@ -1,5 +1,6 @@
 """An export's README.md: its base, data and settings, under the hub's front matter."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -29,6 +30,9 @@ _OF_OBJECTIVES = {
     "dpo_beta": "DPO beta",
     "distill_beta": "Distillation beta",
     "distill_temperature": "Distillation temperature",
+    "grpo_loss_type": "GRPO loss",
+    "grpo_group_size": "GRPO group size",
+    "grpo_kl_beta": "GRPO KL beta",
     "simpo_beta": "SimPO beta",
     "simpo_gamma": "SimPO gamma",
     "orpo_beta": "ORPO beta",
@@ -87,6 +91,8 @@ def _settings(record: RunRecord, iteration: int, *, is_adapter: bool) -> Iterato
         yield "Training precision", "bf16" if training["bf16"] else "fp16" if training["fp16"] else "fp32"
     if teacher := training.get("teacher"):
         yield "Teacher", _names([teacher])
+    if rewards := training.get("reward"):
+        yield "Rewards", ", ".join(_code(PurePath(each).name if os.path.isabs(each) else each) for each in rewards)
     for name, label in (_SETTINGS | _OF_OBJECTIVES).items():
         is_used = name in _SETTINGS or name.partition("_")[0] == training.get("stage")
         if is_used and (value := training.get(name)) is not None:

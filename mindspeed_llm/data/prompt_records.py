@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from mindspeed_llm.data.examples import ADDITIONS, BACKGROUND, DIALOGUES, PAIR, 
 from mindspeed_llm.data.fields import HAS_MEDIA, BadRecord, Fields, with_plain_keys
 from mindspeed_llm.data.formats import KeyMap
 from mindspeed_llm.data.manifest import Manifest
-from mindspeed_llm.data.messages import is_message
+from mindspeed_llm.data.messages import Message, is_message
 from mindspeed_llm.data.readers import Piece, Stored, listed_keys, read_records
 from mindspeed_llm.data.recipes import Sequences
 from mindspeed_llm.errors import UserError
@@ -96,10 +96,11 @@ class PromptRecipe:
     def records(self, paths: Sequence[Path]) -> PromptRecords:
         return PromptRecords.of(map(self._as_record, self._prompts(paths, Manifest(kind=self.kind, vocabulary=None))))
 
-    @staticmethod
-    def _as_record(read: _Read) -> PromptRecord:
+    def _as_record(self, read: _Read) -> PromptRecord:
         own = {name: value for name, value in read.stored.items() if name.strip().lower() != "prompt"}
-        given = with_plain_keys(read.stored).get("prompt") if read.key == "prompt" else None
+        plain, columns = with_plain_keys(read.stored), self._key_map.columns
+        own |= {"answer": plain.get(columns["answer"])} if "answer" in columns else {}
+        given = plain.get(columns.get("prompt", "prompt")) if read.key == "prompt" else None
         if isinstance(read.prompt, str) or isinstance(given, list):
             return PromptRecord(read.prompt if isinstance(read.prompt, str) else given, own)
         return PromptRecord(read.prompt.messages, own)
@@ -144,4 +145,5 @@ class PromptRecipe:
             messages.pop()  # The record's own answer.
         if messages and messages[-1]["role"] == "assistant":
             raise BadRecord("its prompt ends with the assistant's turn, and the model would answer itself")
-        return example._replace(messages=messages) if any(each.get("content") for each in messages) else None
+        has_text = any(each.get("content") for each in messages)
+        return example._replace(messages=cast(list[Message], messages)) if has_text else None

@@ -96,6 +96,11 @@ def _flag_of(record: RunRecord, folder: Path) -> str:
     """The one whose data the run validated on."""
     if objectives.OBJECTIVES[record.training["stage"]].reads_text:
         raise UserError(f"the run in {folder} held out a stretch of text, and no records. {_CURE}.")
+    if record.training["stage"] == "grpo" or record.training.get("distill_on_policy"):
+        raise UserError(
+            f"the run in {folder} held out prompts, with no answers to score. Name records that have answers with "
+            f"--data-path, or use `evaluate --stage {record.training['stage']}`."
+        )
     if "--valid-data-path" in record.data:
         return "--valid-data-path"
     if not (record.training["split"] and shares_of(record.training["split"])[1]):

@@ -17,6 +17,7 @@ from mindspeed_llm.job.environment import DATA_ENDINGS, exists
 from mindspeed_llm.job.options import AdapterOptions, LaunchOptions
 from mindspeed_llm.job.parsing import accumulates, is_path, parse
 from mindspeed_llm.job.resolver import ResolvedJob
+from mindspeed_llm.rewards import finding
 
 _OPENING = "# Written by mindspeed-llm"
 _TAG = "tag:yaml.org,2002:"
@@ -119,6 +120,7 @@ def _given(resolved: ResolvedJob) -> Iterator[str]:
 def _line_of(config: JobConfig, name: str, given: Given) -> str:
     action = config.parser._option_string_actions[given.flag]
     words = [_absolute(name, word) if is_path(action) else word for word in given.words]
+    words = list(map(finding.from_anywhere, words)) if name == "reward" else words
     is_list = action.nargs not in (None, "?") or accumulates(action)
     return _line(given.flag, "true" if not words else words if is_list else words[0])
 
@@ -142,7 +144,8 @@ def _repeatable(resolved: ResolvedJob) -> dict[str, object]:
         values.pop("global_batch_size", None)
     if adapter and not args.lora_load:
         values |= {"lora_r": adapter.rank, "lora_alpha": adapter.alpha, "lora_dropout": adapter.dropout}
-    left_out = {*idle.switches_off(args), *arguments.config.given, *arguments.given_names()}
+    left_out = {*idle.switches_off(args), *arguments.config.given, *arguments.config.declined}
+    left_out.update(arguments.given_names())
     return {name: value for name, value in values.items() if value is not None and name not in left_out}
 
 

@@ -26,7 +26,7 @@ _ALTERNATIVES = (
 )
 _PATH_ENDINGS = ("-path", "-dir", "-file", "-prefix")
 _PATHS = {"--save", "--load", "--pretrained-checkpoint", "--lora-load", "--base", "--output", "--chat-template"}
-_PATHS |= {"--hf-model", "--tokenizer-model", "--teacher"}
+_PATHS |= {"--hf-model", "--tokenizer-model", "--teacher", "--log-completions"}
 _LAYER_PATTERNS = {"moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq"}
 _TRUTH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 

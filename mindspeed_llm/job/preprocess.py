@@ -35,6 +35,8 @@ def run(arguments: Arguments, options: Namespace) -> None:
     if objectives.of(args).reads_text:
         for name in filter(vars(args).get, ("map_keys", "chat_template_kwargs")):
             raise UserError(f"--{name.replace('_', '-')} does not apply to text. Add --stage sft, or leave it out.")
+    if objectives.of(args).reads_prompts and options.output_prefix:
+        raise UserError("--output-prefix cannot hold the columns that go with prompts. Leave it out to fill the cache.")
     (corpus,) = data_flags.load_corpora(arguments, sources, encoder, trains=True).values()
     if len(corpus.files) > 1 and options.output_prefix:
         raise UserError("--output-prefix holds one corpus. Give raw files alone, without weights.")

@@ -4,9 +4,10 @@ import collections
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Unpack, cast
 
 import torch
+from megatron.training.config import PretrainConfigContainer
 from torch import Tensor
 from torch.nn import Module
 
@@ -15,8 +16,9 @@ from mindspeed_llm.layers.fused_divergence import Divergence
 from mindspeed_llm.layers.head import SegmentedColumnParallelLinear
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.training.batch import HostBatch
+from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.rollout_step import RolloutStep
-from mindspeed_llm.training.sample_step import SampleStep
+from mindspeed_llm.training.sample_step import Layout, Output, SampleStep
 from mindspeed_llm.training.step import Report
 from mindspeed_llm.training.teacher import Teacher
 
@@ -28,8 +30,17 @@ class DistillStep(SampleStep):
     width than those that Megatron sends, and the last stage keeps those of the trained tokens.
     """
 
-    def __init__(self, *args: Any, teacher: Teacher, beta: float, temperature: float, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        run_config: PretrainConfigContainer,
+        data: SampleData,
+        *,
+        teacher: Teacher,
+        beta: float,
+        temperature: float,
+        **layout: Unpack[Layout],
+    ) -> None:
+        super().__init__(run_config, data, **layout)
         self._teacher, self._kind = teacher, Divergence(beta, temperature, teacher.entries)
         if self._joining and teacher.config.transformer.num_moe_experts:  # Replicas may meet at its experts.
             self._joining = replace(self._joining, in_lockstep=True)
@@ -55,9 +66,9 @@ class DistillStep(SampleStep):
     def _teach(self, host: HostBatch, values: Tensor) -> Tensor | None:
         return self._teacher.final_states(self._unpacked(host, values, self._teacher.stage))
 
-    def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
+    def __call__(self, samples: object, model: Module) -> Output:
         stage = stage_of(model)
-        host = self._laid_out(self._next_sides(samples), stage)
+        host = self._laid_out(self._next_sides(cast(Iterator[Tensor], samples)), stage)
         values = device.current().upload(host.values)
         if not stage.post_process:
             return model(**self._unpacked(host, values, stage).inputs()), None

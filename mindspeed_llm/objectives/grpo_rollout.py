@@ -48,6 +48,7 @@ class Rollout:
 
     Attributes:
         rows: Of the prompts. The arrays after it have an entry for each completion, or their tokens end to end.
+        basis: The settings that its log-probabilities and lengths depend on.
         log_probs: Of those tokens, on the last pipeline stage: the `sampler`'s, the `old` policy's, the `reference`'s.
     """
 
@@ -58,6 +59,7 @@ class Rollout:
     is_truncated: np.ndarray
     advantages: np.ndarray
     figures: dict[str, float]
+    basis: list[float]
     log_probs: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -67,12 +69,13 @@ class Rollout:
     def as_state(self) -> State:
         tensors = {name: torch.from_numpy(getattr(self, name)) for name in _ARRAYS}
         parts = {"rollout": tensors, "log_probs": self.log_probs} if console.is_speaker() else {}
-        return State({"first_step": self.first_step, "figures": self.figures}, parts)
+        return State({"first_step": self.first_step, "figures": self.figures, "basis": self.basis}, parts)
 
     @classmethod
     def restored(cls, stored: StoredState) -> Self:
-        arrays = {name: each.numpy() for name, each in stored.part("rollout").items()}
-        return cls(**stored.values, **arrays, log_probs=stored.part("log_probs"))
+        fields = dict(stored.values)
+        fields.update((name, each.numpy()) for name, each in stored.part("rollout").items())
+        return cls(**fields, log_probs=stored.part("log_probs"))
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Judge:
     def _record(self, samples: Samples, row: int) -> PromptRecord:
         number, start, _ = samples.spans[row, 0]
         file = samples.files[number]
-        prompt, columns = file.records.record(int(self._offsets[file].searchsorted(start)))  # type: ignore[union-attr]
+        prompt, columns = file.records.record(int(self._offsets[file].searchsorted(start)))
         return PromptRecord(prompt, self._columns | columns)
 
     def __call__(self, samples: Samples, rows: np.ndarray, completions: Sequence[Completion]) -> Judged:
@@ -113,7 +116,7 @@ class Judge:
             )
             for row, own in list(zip(rows, itertools.batched(completions, size), strict=True))[dist.get_rank() :: ranks]
         ]
-        state = TrainerState(global_step=get_train_state().iteration, max_steps=get_run_config().train.train_iters or 0)
+        state = TrainerState(global_step=get_train_state().iteration, max_steps=get_run_config().train.train_iters or 1)
         own: list[Scores] | str
         try:
             own = score(self._rewards, groups, state, self._settings.reward_timeout)
@@ -124,6 +127,8 @@ class Judge:
             raise UserError(problem)
         scores = [cast(list[Scores], found[number % ranks])[number // ranks] for number in range(len(rows))]
         by_reward = np.array([each.values for each in scores]).transpose(0, 2, 1)
+        if np.isnan(by_reward).all():
+            console.say(f"warning: no --reward scored any completion of these {len(rows)} prompt(s). All gave None.")
         totals = np.nansum(by_reward * [reward.weight for reward in self._rewards], 2)
         return Judged(by_reward, np.where(np.isnan(by_reward).all(2), np.nan, totals), scores)
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, Unpack, cast
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from megatron.core.datasets.utils import Split
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from megatron.training import get_train_state
+from megatron.training.config import PretrainConfigContainer
 from torch import Tensor
 from torch.nn import Module
 
@@ -24,8 +26,11 @@ from mindspeed_llm.objectives.grpo import GrpoOptions
 from mindspeed_llm.objectives.grpo_rollout import Judge, Rollout, Sums, advantages_of
 from mindspeed_llm.rewards.finding import Reward
 from mindspeed_llm.training.batch import Batch
+from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.reference import as_reference
 from mindspeed_llm.training.rollout_step import RolloutStep, Schedule, side_of
+from mindspeed_llm.training.sample_step import Layout, Output
+from mindspeed_llm.training.sampler import Sampler
 from mindspeed_llm.training.step import Report
 
 _MOST_CORRECTION = 2.0
@@ -43,8 +48,17 @@ class _Pass(NamedTuple):
 class GrpoStep(RolloutStep, Stateful):
     state_name = "grpo"
 
-    def __init__(self, *args: Any, settings: GrpoOptions, rewards: Sequence[Reward], **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        run_config: PretrainConfigContainer,
+        data: SampleData,
+        *,
+        sampler: Sampler,
+        settings: GrpoOptions,
+        rewards: Sequence[Reward],
+        **layout: Unpack[Layout],
+    ) -> None:
+        super().__init__(run_config, data, sampler=sampler, **layout)
         self._settings = settings
         self._judge = Judge(settings, rewards, self._sampler, [rows.samples for rows in self._data.rows.values()])
         correction = settings.grpo_importance_correction
@@ -57,7 +71,12 @@ class GrpoStep(RolloutStep, Stateful):
         return self._rollout.as_state() if self._rollout and is_unfinished else State({})
 
     def restore_state(self, stored: StoredState) -> None:
-        self._rollout = Rollout.restored(stored) if stored.values else None
+        self._rollout = Rollout.restored(stored) if stored.values and stored.values["basis"] == self._basis else None
+
+    @property
+    def _basis(self) -> list[float]:
+        decoding = self._sampler.decoding
+        return [decoding.temperature or 1.0, decoding.max_new_tokens, self._settings.grpo_mask_truncated]
 
     def run_schedule(self, schedule: Schedule, **options: object) -> list[Report]:
         models, settings = cast(list[Module], options["model"]), self._settings
@@ -104,6 +123,7 @@ class GrpoStep(RolloutStep, Stateful):
             np.array([each.ended_by != "stop" for each in completions]),
             advantages_of(judged.totals, self._settings.grpo_scale_rewards),
             figures,
+            self._basis,
             {"sampler": torch.from_numpy(np.concatenate([each.log_probs for each in completions]))},
         )
 
@@ -170,8 +190,8 @@ class GrpoStep(RolloutStep, Stateful):
         places = (firsts[batch.owners] + batch.positions) * batch.weights.long()
         return _Pass(-output, batch, host.table(values)[2], places)
 
-    def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
-        stage, chosen = stage_of(model), next(samples)
+    def __call__(self, samples: object, model: Module) -> Output:
+        stage, chosen = stage_of(model), next(cast(Iterator[np.ndarray], samples))
         done = self._forward(chosen, model)
         return done.output, functools.partial(self._loss, done._replace(output=done.places), chosen, stage)
 
@@ -223,8 +243,11 @@ class GrpoStep(RolloutStep, Stateful):
         if not stage_of(models[-1]).post_process:
             return []
         parts = [part for part in np.split(rows, sets.edges[1:-1]) if len(part)] if sets else [rows]
-        reports = [self._as_report(self._judge.sums(judged, completions, part)) for part in parts]
-        self.set_losses.expect([part[0] for part in parts])
+        # Megatron would report a mean of nothing as 0.
+        scored = [name for name, (_, count) in self._judge.sums(judged, completions).items() if count]
+        sums = [self._judge.sums(judged, completions, part) for part in parts]
+        reports = [self._as_report({"reward": (math.nan, 1)} | {name: each[name] for name in scored}) for each in sums]
+        self.set_losses.expect([int(part[0]) for part in parts])
         self.set_losses.add(reports)
         return reports
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -49,12 +50,20 @@ class Reward:
 
     def check(self, columns: Collection[str]) -> None:
         """That it can be called on records with these columns."""
+        named = (each for each in self._parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+        needed = [each for each in named if each.default is each.empty]
+        places = built_in.places_of(self.spelt) if self.style == "built-in" else ()
+        if self.style == "verl" and "ground_truth" in (each.name for each in needed):
+            places = built_in.ANSWERS
+        if places and not any(built_in.key_in(columns, name) for each in places for name in (each, each.split(".")[0])):
+            cure = "Name the column, as in --map-keys answer=KEY" if len(places) > 1 else "Check its spelling"
+            present = ", ".join(columns) or "prompts"
+            raise self.error(f"needs {' or '.join(places)}, and the records have only {present}. {cure}")
         if self.style == "built-in":
             return
         known = [*_OFFERED[self.style], *(columns if self.style == "trl" else ())]
-        for each in self._parameters:
-            is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if is_needed and (each.name not in known or each.kind is each.POSITIONAL_ONLY):
+        for each in needed:
+            if each.name not in known or each.kind is each.POSITIONAL_ONLY:
                 raise self.error(f"needs {each.name!r}. It is called by keyword, and can have {', '.join(known)}")
 
 
@@ -77,6 +86,13 @@ def named(rewards: object) -> Iterator[object]:
         _given.update(before)
 
 
+def from_anywhere(word: str) -> str:
+    """The same reward, whatever the working directory is."""
+    file, _, name = word.rpartition(":")
+    is_file = file.endswith(".py") and word.partition(":")[0] not in built_in.BY_NAME
+    return f"{os.path.abspath(os.path.expanduser(file))}:{name}" if is_file else word
+
+
 def _name_of(function: object) -> str:
     inner = getattr(function, "func", function)
     return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
@@ -87,11 +103,13 @@ def find(words: Sequence[str], weights: Sequence[float] | None) -> list[Reward]:
     rewards, modules = list[Reward](), dict[Path, ModuleType]()
     for word, weight in zip(words, weights or [1.0] * len(words), strict=True):
         name, function, is_built_in = _function_of(word, modules)
+        if inspect.isclass(function):
+            raise UserError(f"--reward {word} is a class. Name an instance of it.")
         try:
             style = "verl" if "solution_str" in inspect.signature(function).parameters else "trl"
         except (TypeError, ValueError) as error:
             raise UserError(f"--reward {word} is not a function. Name one.") from error
-        name += f"_{len(rewards) + 1}" * any(each.name == name for each in rewards)
+        name += f"_{len(rewards) + 1}" * (name in ("std", *(each.name for each in rewards)))  # For `reward_std`.
         rewards.append(Reward(word, name, weight, function, "built-in" if is_built_in else style))  # type: ignore[arg-type]
     return rewards
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import math
+import os
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -77,7 +78,11 @@ def _call(reward: Reward, group: Group, scores: Scores, trainer_state: object) -
         return [reward.function(text, columns) for text in group.texts]
     if reward.style == "verl":
         judge = columns.get("reward_model")
-        truth = judge["ground_truth"] if isinstance(judge, Mapping) else built_in.answer_in(columns, built_in.ANSWERS)
+        if isinstance(judge, Mapping) and "ground_truth" in judge:
+            truth = judge["ground_truth"]
+        else:
+            truth = built_in.answer_in(columns, built_in.ANSWERS)
+            truth = str(truth) if isinstance(truth, int | float) else truth  # As verl's own data has it.
         own = {
             "data_source": columns.get("data_source"),
             "ground_truth": truth,
@@ -122,6 +127,9 @@ def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+os.register_at_fork(after_in_child=_loop.cache_clear)  # A child has the loop, but not its thread.
 
 
 def _checked(reward: Reward, result: object, count: int, scores: Scores) -> list[float]:

@@ -1,18 +1,20 @@
 """The forward step on answers that the model has just written to the data's prompts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Unpack, cast
 
 import numpy as np
 from megatron.core import parallel_state
 from megatron.core.datasets.utils import Split
+from megatron.training.config import PretrainConfigContainer
 from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_llm.data.micro_batches import Joining
 from mindspeed_llm.data.samples import BLANK_ROW
 from mindspeed_llm.training.batch import Side
-from mindspeed_llm.training.sample_step import _TOKENS_PER_HIDDEN_UNIT, SampleStep
+from mindspeed_llm.training.providers import SampleData
+from mindspeed_llm.training.sample_step import _TOKENS_PER_HIDDEN_UNIT, Layout, SampleStep
 from mindspeed_llm.training.sampler import Sampler
 from mindspeed_llm.training.step import ForwardStep, Report
 
@@ -30,8 +32,10 @@ class RolloutStep(SampleStep):
     A micro-batch is an array of indices into `_sides`.
     """
 
-    def __init__(self, *args: Any, sampler: Sampler, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, run_config: PretrainConfigContainer, data: SampleData, *, sampler: Sampler, **layout: Unpack[Layout]
+    ) -> None:
+        super().__init__(run_config, data, **layout)
         self._sampler = sampler
         self._sides: Sequence[Side] = []
 

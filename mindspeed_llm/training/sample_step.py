@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,17 @@ from mindspeed_llm.training.step import ForwardStep, Report
 
 # A layer's matmuls take about 24 h^2 FLOPs a token, and causal attention 2 h a pair of tokens.
 _TOKENS_PER_HIDDEN_UNIT = 12
+
+
+type Loss = tuple[Tensor, Tensor, Report]
+type Output = tuple[Tensor, Callable[[Tensor], Loss] | None]
+
+
+class Layout(TypedDict):
+    end_to_end: bool
+    general_mask: bool
+    joining: Joining | None
+    rounding: GraphSizes | None
 
 
 class SampleStep(ForwardStep):
