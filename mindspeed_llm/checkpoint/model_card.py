@@ -1,6 +1,5 @@
 """An export's README.md: its base, data and settings, under the hub's front matter."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -92,7 +91,10 @@ def _settings(record: RunRecord, iteration: int, *, is_adapter: bool) -> Iterato
     if teacher := training.get("teacher"):
         yield "Teacher", _names([teacher])
     if rewards := training.get("reward"):
-        yield "Rewards", ", ".join(_code(PurePath(each).name if os.path.isabs(each) else each) for each in rewards)
+        yield (
+            "Rewards",
+            ", ".join(_code(each if each.startswith("regex:") else PurePath(each).name) for each in rewards),
+        )
     for name, label in (_SETTINGS | _OF_OBJECTIVES).items():
         is_used = name in _SETTINGS or name.partition("_")[0] == training.get("stage")
         if is_used and (value := training.get(name)) is not None:

@@ -15,6 +15,7 @@ from mindspeed_llm.job.arguments import Arguments, Source, plain
 from mindspeed_llm.job.environment import Environment
 from mindspeed_llm.job.job_data import Data
 from mindspeed_llm.job.resume import Start
+from mindspeed_llm.rewards import finding
 from mindspeed_llm.training.best import BestCheckpoint
 
 _SWITCHES = ("keep_best", "early_stopping_patience")
@@ -57,7 +58,7 @@ def settle(
         higher_is_better=objective.higher_is_better,
         settings={name: getattr(args, name) for name in (*_SWITCHES, "eval_interval", *_SAMPLES)},
         basis={
-            name: plain(getattr(args, name))
+            name: list(map(finding.from_anywhere, args.reward)) if name == "reward" else plain(getattr(args, name))
             for name in (*_BASIS, *by_batches, *objective.settings)
             if name not in objective.incidental
         },

@@ -16,7 +16,6 @@ from mindspeed_llm.job.arguments import Arguments
 from mindspeed_llm.job.job_data import Data
 from mindspeed_llm.layers.routing import reroutes
 from mindspeed_llm.objectives import rollouts
-from mindspeed_llm.rewards import finding
 from mindspeed_llm.training.sampler import Sampler
 
 
@@ -28,8 +27,6 @@ def settle(arguments: Arguments) -> None:
         if name.startswith(("grpo_", "rl_", "langrl_")) and name not in objective.settings:
             raise UserError(f"{arguments.flag(name)} is for Megatron's own RL, which is not what runs. Leave it out.")
     rollouts.check(args)
-    if "reward" in objective.settings and args.reward:  # Or --keep-best would take another spelling for another reward.
-        args.reward = list(map(finding.from_anywhere, args.reward))
     refusals.refuse_for_generation(arguments)
     if args.num_experts and reroutes(args.moe_router_load_balancing_type):
         raise UserError(f"{arguments.flag('moe_router_load_balancing_type')} would change what is sampled. Use a loss.")

@@ -9,7 +9,8 @@ from torch.nn import Module
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives.dpo import DpoOptions
 from mindspeed_llm.objectives.preference_reference import ReferenceStep
-from mindspeed_llm.objectives.preference_step import Loss, MicroBatch, Output, margin_figures, sigmoid_losses
+from mindspeed_llm.objectives.preference_step import MicroBatch, margin_figures, sigmoid_losses
+from mindspeed_llm.training.sample_step import Loss, Output
 
 
 class DpoStep(ReferenceStep):

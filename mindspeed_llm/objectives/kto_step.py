@@ -20,9 +20,10 @@ from mindspeed_llm.data.samples import Samples
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives.kto import KtoOptions
 from mindspeed_llm.objectives.preference_reference import ReferenceStep
-from mindspeed_llm.objectives.preference_step import Loss, MicroBatch, Output, Schedule
+from mindspeed_llm.objectives.preference_step import MicroBatch, Schedule
 from mindspeed_llm.training.batch import Side
 from mindspeed_llm.training.reference import in_eval_mode
+from mindspeed_llm.training.sample_step import Loss, Output
 from mindspeed_llm.training.step import Report
 
 

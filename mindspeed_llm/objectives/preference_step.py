@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypedDict, Unpack, cast
+from typing import NamedTuple, Unpack, cast
 
 import numpy as np
 import torch
@@ -16,25 +16,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from mindspeed_llm import device
-from mindspeed_llm.data.micro_batches import Joining
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives import preference_prompts
 from mindspeed_llm.patches.head import fuses_loss
-from mindspeed_llm.training.batch import Batch, GraphSizes, HostBatch, Side
+from mindspeed_llm.training.batch import Batch, HostBatch, Side
 from mindspeed_llm.training.providers import SampleData
-from mindspeed_llm.training.sample_step import SampleStep
+from mindspeed_llm.training.sample_step import Layout, Loss, Output, SampleStep
 from mindspeed_llm.training.step import Report
 
 type Schedule = Callable[..., list[Report]]
-type Loss = tuple[Tensor, Tensor, Report]
-type Output = tuple[Tensor, Callable[[Tensor], Loss] | None]
-
-
-class Layout(TypedDict):
-    end_to_end: bool
-    general_mask: bool
-    joining: Joining | None
-    rounding: GraphSizes | None
 
 
 class MicroBatch(NamedTuple):
