@@ -39,7 +39,7 @@ _SPLITS_WANTED = {
     "valid_data_path": ("valid", "test"),
     "test_data_path": _HELD_OUT_FIRST,
 }
-_OUTPUTS = ("save", "load", "metrics_file", "tensorboard_dir", "tracker_dir", "data_cache_path")
+_OUTPUTS = ("save", "load", "metrics_file", "tensorboard_dir", "tracker_dir", "data_cache_path", "log_completions")
 _MOST_WORKERS = 16
 
 # By the flag that the data counts as, which its own `flag` may differ from.

@@ -286,8 +286,10 @@ def check_same_run(arguments: Arguments, start: Start, new: RunRecord, *, has_re
 
 
 def _how_data_differs(old: dict[str, Any], new: dict[str, Any]) -> str:
-    if old.get("digests") == new.get("digests") and (weights := old.get("weights")):
+    if old | {"weights": None} == new | {"weights": None} and (weights := old.get("weights")):
         return f"had the weights {', '.join(f'{each:g}' for each in weights)}"
+    if old.get("digests") == new.get("digests") and old.get("columns") != new.get("columns"):
+        return "held other values beside the prompts"
     return "held other tokens"
 
 
