@@ -197,11 +197,17 @@ def test_the_rings_backward_repeats_its_dropout():
         (("--context-parallel-algo", "hybrid_cp_algo"), "needs a --ulysses-degree-in-cp"),
         (("--ulysses-degree-in-cp", 2), "needs --context-parallel-algo hybrid_cp_algo"),
         (("--cp-comm-type", "allgather"), "--cp-comm-type takes one of"),
-        (("--sample-prompt", "w1"), "does not work with --context-parallel-size"),
     ],
 )
 def test_what_cannot_work_is_refused(commands, flags, says):
     assert_refused(*commands["text"], "--train-iters", 1, *CP2, *flags, ranks=2, says=says)
+
+
+def test_sample_answers_equal_one_process(commands):
+    run = (*commands["qlora"], "--train-iters", 1, "--sample-prompt", "w5 w9 w77", "--sample-tokens", 9)
+    expected = succeed(*run).series("text")
+    assert len(set(expected[0].split())) > 1
+    assert succeed(*run, *CP2, ranks=2).series("text") == expected
 
 
 def test_another_softmax_is_refused():

@@ -324,7 +324,12 @@ def test_ctrl_c_in_mid_rollout_and_resumes_by_the_job_file_from_elsewhere(policy
     run = ("--hf-model", policy, *job[:4], *job[11:], "--reward", "length:5", "mine.py:never", "--lr", 1e-12)
     run += ("--grpo-iterations", 4, "--train-iters", 4, "--split", "75,25,0", "--keep-best", "--eval-interval", 1)
     run += ("--save", "out", "--log-completions", "log.jsonl")
-    first = attempt("finetune", *run, before=at_step(2, lambda _: os.kill(os.getpid(), signal.SIGINT)))
+
+    def with_ctrl_c():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+        at_step(2, lambda _: os.kill(os.getpid(), signal.SIGINT))()
+
+    first = attempt("finetune", *run, before=with_ctrl_c)
     assert (first.status, len(first.series("loss"))) == (130, 2)
     assert first.series("validation_reward_length")
     assert not first.series("validation_reward_never")
