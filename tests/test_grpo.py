@@ -284,7 +284,7 @@ def alone(start, job, tmp_path_factory):
         (4, (*TP2, *SP, *PP2, "--rollout-batch-size", 5)),
         (3, (*SHARDED, "--overlap-param-gather")),
         (2, CP2),
-        pytest.param(4, (*PP2, *VIRTUAL, "--micro-batch-size", 1), marks=pytest.mark.sweep),
+        pytest.param(2, (*PP2, *VIRTUAL, "--micro-batch-size", 1), marks=pytest.mark.sweep),
     ],
 )
 def test_every_layout_samples_the_same(start, job, alone, tmp_path, ranks, flags):
