@@ -188,9 +188,9 @@ class Exporter:
         self._write_tokenizer_and_card(folder, dtype, is_adapter=False)
 
     def _mtp_copies(self, source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        by_name = self._weights
         for name, original in self._family.mtp_copies(self._architecture).items():
-            (tensor,) = self._cast_tensors(by_name.get(original, by_name[EMBEDDING]), source, None, dtype).values()
+            weight = self._weights.get(original, self._weights[EMBEDDING])
+            (tensor,) = self._cast_tensors(weight, source, None, dtype).values()
             yield name, tensor
 
     def _with_mtp(self, source: Source, origin: HfWeights | None) -> dict[str, Any]:

@@ -26,11 +26,11 @@ def warn_if_untrained(
     base: Source,
     encoder: Encoder,
     terminators: Collection[int],
-    adapter: AdapterSettings | None = None,
+    adapter: AdapterSettings,
 ) -> None:
     args, tokenizer = arguments.args, encoder.hugging_face
-    terminators = set(terminators).difference(adapter.rows_of(LM_HEAD) if adapter else ())
-    if not terminators or tokenizer is None or (adapter and (LM_HEAD in adapter.targets or adapter.is_whole(LM_HEAD))):
+    terminators = set(terminators).difference(adapter.rows_of(LM_HEAD))
+    if not terminators or tokenizer is None or LM_HEAD in adapter.targets or adapter.is_whole(LM_HEAD):
         return
 
     def examine() -> list[tuple[int, str]]:

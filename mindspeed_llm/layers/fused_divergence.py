@@ -108,7 +108,8 @@ class _Shaping(NamedTuple):
 
     @classmethod
     def of(cls, head: Head, temperature: float) -> "_Shaping":
-        return cls(head.multiplier / temperature, head.softcap and head.softcap / temperature)
+        head = head.at_temperature(temperature)
+        return cls(head.multiplier, head.softcap)
 
 
 class _Side(NamedTuple):

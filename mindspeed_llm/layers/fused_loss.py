@@ -5,8 +5,8 @@ Tokens go through in chunks and the vocabulary in slices, so only one chunk's lo
 
 import itertools
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from megatron.core.tensor_parallel import layers as megatron_layers
@@ -33,6 +33,11 @@ class Head:
     softcap: float | None
     slices: int | None
     memory_bytes: int
+
+    def at_temperature(self, temperature: float) -> Self:
+        """The head whose logits are this one's divided by it."""
+        softcap = self.softcap and self.softcap / temperature
+        return replace(self, multiplier=self.multiplier / temperature, softcap=softcap)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack, cast
 
@@ -16,6 +16,7 @@ from mindspeed_llm.layers.fused_divergence import Divergence
 from mindspeed_llm.layers.head import SegmentedColumnParallelLinear
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.training.batch import HostBatch
+from mindspeed_llm.training.loaders import Schedule, draw, with_batches
 from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.rollout_step import RolloutStep
 from mindspeed_llm.training.sample_step import Layout, Output, SampleStep
@@ -47,21 +48,18 @@ class DistillStep(SampleStep):
         self._is_pipeline = self._config.pipeline_model_parallel_size > 1
         self._ahead: collections.deque[Tensor | None] = collections.deque()
 
-    def run_schedule(self, schedule: Callable[..., list[Report]], **options: object) -> list[Report]:
+    def run_schedule(self, schedule: Schedule, **options: object) -> list[Report]:
         if self._is_pipeline:
             schedule = functools.partial(self._after_the_teacher, schedule)
         return super().run_schedule(schedule, **options)
 
-    def _after_the_teacher(self, schedule: Callable[..., list[Report]], **options: object) -> list[Report]:
-        given, count = options["data_iterator"], cast(int, options["num_microbatches"])
-        loaders = cast(list[Iterator[Tensor]], given if isinstance(given, list) else [given])
-        drawn = [[next(loader) for _ in range(count)] for loader in loaders]  # One for each virtual stage.
-        stage, batches = stage_of(cast(list[Module], options["model"])[0]), iter(drawn[0])
-        hosts = (self._laid_out(self._next_sides(batches), stage) for _ in range(count))
+    def _after_the_teacher(self, schedule: Schedule, **options: object) -> list[Report]:
+        drawn = draw(options)
+        stage, batches = stage_of(cast(list[Module], options["model"])[0]), iter(drawn)
+        hosts = (self._laid_out(self._next_sides(batches), stage) for _ in drawn)
         self._ahead = collections.deque(self._teach(host, device.current().upload(host.values)) for host in hosts)
         self._teacher.finish_sending()
-        iterators = list(map(iter, drawn))
-        return schedule(**options | {"data_iterator": iterators if loaders is given else iterators[0]})
+        return schedule(**with_batches(options, drawn))
 
     def _teach(self, host: HostBatch, values: Tensor) -> Tensor | None:
         return self._teacher.final_states(self._unpacked(host, values, self._teacher.stage))

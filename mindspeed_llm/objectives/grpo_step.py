@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple, Unpack, cast
 
 import numpy as np
@@ -26,9 +25,10 @@ from mindspeed_llm.objectives.grpo import GrpoOptions
 from mindspeed_llm.objectives.grpo_rollout import Judge, Rollout, Sums, advantages_of
 from mindspeed_llm.rewards.finding import Reward
 from mindspeed_llm.training.batch import Batch
+from mindspeed_llm.training.loaders import Schedule, draw
 from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.reference import as_reference
-from mindspeed_llm.training.rollout_step import RolloutStep, Schedule, side_of
+from mindspeed_llm.training.rollout_step import RolloutStep, side_of
 from mindspeed_llm.training.sample_step import Layout, Output
 from mindspeed_llm.training.sampler import Sampler
 from mindspeed_llm.training.step import Report
@@ -95,7 +95,7 @@ class GrpoStep(RolloutStep, Stateful):
                 rollout.log_probs[name] = self._log_probs(name == "reference", schedule, options)
         chosen = self._trained_in(place % settings.grpo_steps_per_rollout)
         self._weights = self._token_weights(chosen)
-        self._run_on(self._micro_batches(chosen), schedule, options)
+        self._run_on(self._batches_of(chosen), schedule, options)
         pairs = device.current().upload(torch.tensor([[value, 1.0] for value in rollout.figures.values()]))
         for name, pair in zip(rollout.figures, pairs, strict=True):
             self.more_metrics[name] = name
@@ -141,6 +141,10 @@ class GrpoStep(RolloutStep, Stateful):
         own = np.arange(len(self._sides)).reshape(self._settings.grpo_steps_per_rollout, -1)[step]
         return own[self._is_trained[own]]
 
+    def _batches_of(self, chosen: np.ndarray) -> list[np.ndarray]:
+        rows = cast(Rollout, self._rollout).rows[chosen // self._settings.grpo_group_size]
+        return self._micro_batches(chosen, Split.train, rows)
+
     def _token_weights(self, chosen: np.ndarray) -> np.ndarray:
         """By completion. Megatron divides by the step's tokens, which keeps the scale of the experts' losses."""
         lengths, settings = cast(Rollout, self._rollout).lengths, self._settings
@@ -167,7 +171,7 @@ class GrpoStep(RolloutStep, Stateful):
             return done.output, functools.partial(keep, done)
 
         steps = range(self._settings.grpo_steps_per_rollout)
-        batches = [batch for step in steps for batch in self._micro_batches(self._trained_in(step))]
+        batches = [batch for step in steps for batch in self._batches_of(self._trained_in(step))]
         with contextlib.ExitStack() as restoring, torch.no_grad():
             for model in models:
                 restoring.callback(model.train)
@@ -230,7 +234,8 @@ class GrpoStep(RolloutStep, Stateful):
 
     def _validate(self, models: list[Module], options: dict[str, object]) -> list[Report]:
         """One completion of each prompt. Megatron's first batch does them all, to fill the sampler's batches."""
-        split, is_first = self._drawn(options)[0], self._held_out_batches % self._run.validation.eval_iters == 0
+        split, _, _ = self._rows_of_step(draw(options))
+        is_first = self._held_out_batches % self._run.validation.eval_iters == 0
         self._held_out_batches += 1
         if not is_first:
             return []
@@ -266,9 +271,7 @@ def _at_temperature(stage: GPTModel, temperature: float) -> Iterator[None]:
         yield
         return
     layer, head = stage.output_layer, stage.output_layer.head
-    layer.head = replace(
-        head, multiplier=head.multiplier / temperature, softcap=head.softcap and head.softcap / temperature
-    )
+    layer.head = head.at_temperature(temperature)
     try:
         yield
     finally:

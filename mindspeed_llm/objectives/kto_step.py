@@ -20,8 +20,9 @@ from mindspeed_llm.data.samples import Samples
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives.kto import KtoOptions
 from mindspeed_llm.objectives.preference_reference import ReferenceStep
-from mindspeed_llm.objectives.preference_step import MicroBatch, Schedule
+from mindspeed_llm.objectives.preference_step import MicroBatch
 from mindspeed_llm.training.batch import Side
+from mindspeed_llm.training.loaders import Schedule, with_batches
 from mindspeed_llm.training.reference import in_eval_mode
 from mindspeed_llm.training.sample_step import Loss, Output
 from mindspeed_llm.training.step import Report
@@ -83,12 +84,10 @@ class KtoStep(ReferenceStep):
             return total.add_(((reference - policy) * work.batch.weights).sum()), None
 
         batches, models = self._planned(pairs.sizes), cast(list[Module], options["model"])
-        iterators = [iter(batches) for _ in models]
         with contextlib.ExitStack() as restoring, torch.no_grad():
             for model in models:
                 restoring.enter_context(in_eval_mode(stage_of(model)))
-            own = {"forward_step_func": forward, "num_microbatches": len(batches), "forward_only": True}
-            schedule(**options | own | {"data_iterator": iterators if models[1:] else iterators[0]})
+            schedule(**with_batches(options, batches) | {"forward_step_func": forward, "forward_only": True})
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         if group.size() > 1 and stage_of(models[-1]).post_process:
             dist.all_reduce(total, group=group)

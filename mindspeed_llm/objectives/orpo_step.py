@@ -13,8 +13,9 @@ from torch.nn import Module
 
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives.orpo import OrpoOptions
-from mindspeed_llm.objectives.preference_step import MicroBatch, PreferenceStep, Schedule, margin_figures
+from mindspeed_llm.objectives.preference_step import MicroBatch, PreferenceStep, margin_figures
 from mindspeed_llm.training.batch import Side
+from mindspeed_llm.training.loaders import Schedule
 from mindspeed_llm.training.sample_step import Loss, Output
 from mindspeed_llm.training.step import Report
 

@@ -13,8 +13,9 @@ from mindspeed_llm import console, device
 from mindspeed_llm.checkpoint.state import State, Stateful, StoredState
 from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives.preference_scores import ReferenceScores, in_two_parts
-from mindspeed_llm.objectives.preference_step import MicroBatch, PreferenceStep, Schedule
+from mindspeed_llm.objectives.preference_step import MicroBatch, PreferenceStep
 from mindspeed_llm.training import coupling
+from mindspeed_llm.training.loaders import Schedule
 from mindspeed_llm.training.reference import as_reference
 from mindspeed_llm.training.step import Report
 

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Unpack, cast
 
 import numpy as np
@@ -20,11 +20,10 @@ from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.objectives import preference_prompts
 from mindspeed_llm.patches.head import fuses_loss
 from mindspeed_llm.training.batch import Batch, HostBatch, Side
+from mindspeed_llm.training.loaders import Schedule, draw, with_batches
 from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.sample_step import Layout, Loss, Output, SampleStep
 from mindspeed_llm.training.step import Report
-
-type Schedule = Callable[..., list[Report]]
 
 
 class MicroBatch(NamedTuple):
@@ -57,14 +56,9 @@ class PreferenceStep(SampleStep, ABC):
         self._shares = self._sides == 2 and self._end_to_end and preference_prompts.can_share(args, self._config)
 
     def run_schedule(self, schedule: Schedule, **options: object) -> list[Report]:
-        given = options["data_iterator"]
-        loaders = cast(list[Iterator[Tensor]], given if isinstance(given, list) else [given])
-        count = cast(int, options["num_microbatches"])
-        drawn = [[next(loader) for _ in range(count)] for loader in loaders]  # One for each virtual stage.
-        iterators = [iter(each) for each in drawn]
-        self._use, rows = self._rows_of_step(drawn[0][0], count)
+        self._use, _, rows = self._rows_of_step(drawn := draw(options))
         self._samples = self._data.rows[self._use].members(rows)
-        return self._step(schedule, options | {"data_iterator": iterators if loaders is given else iterators[0]})
+        return self._step(schedule, with_batches(options, drawn))
 
     def _step(self, schedule: Schedule, options: dict[str, object]) -> list[Report]:
         return super().run_schedule(schedule, **options)

@@ -24,6 +24,7 @@ from mindspeed_llm.models.gpt import stage_of
 from mindspeed_llm.patches.head import fuses_loss
 from mindspeed_llm.training.batch import Batch, GraphSizes, HostBatch, Side
 from mindspeed_llm.training.graphs.replay import Pass
+from mindspeed_llm.training.loaders import Schedule, draw, with_batches
 from mindspeed_llm.training.providers import SampleData
 from mindspeed_llm.training.router_losses import Contents
 from mindspeed_llm.training.step import ForwardStep, Report
@@ -59,36 +60,33 @@ class SampleStep(ForwardStep):
         super().__init__(run_config, general_mask=general_mask)
         self._data, self._end_to_end, self._joining, self._rounding = data, end_to_end, joining, rounding
 
-    def run_schedule(self, schedule: Callable[..., list[Report]], **options: object) -> list[Report]:
+    def run_schedule(self, schedule: Schedule, **options: object) -> list[Report]:
         if self._joining is not None:
-            given, count = options["data_iterator"], cast(int, options["num_microbatches"])
-            loaders = cast(list[Iterator[Tensor]], given if isinstance(given, list) else [given])
-            drawn = [[next(loader) for _ in range(count)] for loader in loaders]  # One for each virtual stage.
-            batches = self._regrouped(drawn[0], self._joining)
-            iterators = [iter(batches) for _ in loaders]
-            options |= {
-                "data_iterator": iterators if loaders is given else iterators[0],
-                "num_microbatches": len(batches),
-            }
+            options = with_batches(options, self._regrouped(draw(options)))
         return super().run_schedule(schedule, **options)
 
-    def _rows_of_step(self, first: Tensor, micro_batches: int) -> tuple[Split, np.ndarray]:
-        """Those of all ranks. The first micro-batch that Megatron gave this rank tells where in the order they lie."""
-        (split, _, index), size, group = first[0].tolist(), first.size(0), parallel_state.get_data_parallel_group()
-        rows = self._data.orders[Split(split)].rows(index - group.rank() * size, micro_batches * size * group.size())
-        return Split(split), rows[rows != BLANK_ROW]
+    def _rows_of_step(self, own: list[Tensor]) -> tuple[Split, int, np.ndarray]:
+        """Those of all ranks, and where in the order they begin. This rank's micro-batches from Megatron tell."""
+        (split, _, index), size, group = own[0][0].tolist(), own[0].size(0), parallel_state.get_data_parallel_group()
+        first = index - group.rank() * size
+        rows = self._data.orders[Split(split)].rows(first, len(own) * size * group.size())
+        return Split(split), first, rows[rows != BLANK_ROW]
 
-    def _regrouped(self, own: list[Tensor], joining: Joining) -> list[np.ndarray]:
-        split, rows = self._rows_of_step(own[0], len(own))
-        table, rank = self._data.rows[split], parallel_state.get_data_parallel_rank()
-        costs = table.sizes[rows] + table.attention_sizes[rows] / (_TOKENS_PER_HIDDEN_UNIT * self._config.hidden_size)
-        numbers = np.stack([np.full_like(rows, split.value), rows], 1)
-        sets = self._data.sets.get(split)
+    def _regrouped(self, own: list[Tensor]) -> list[np.ndarray]:
+        split, _, rows = self._rows_of_step(own)
+        table, numbers = self._data.rows[split], np.stack([np.full_like(rows, split.value), rows], 1)
+        batches = self._dealt(split, rows, table.sizes[rows], table.attention_sizes[rows])
+        return [numbers[batch] for batch in batches]
+
+    def _dealt(self, split: Split, rows: np.ndarray, sizes: np.ndarray, attention_sizes: np.ndarray) -> list[list[int]]:
+        """This rank's micro-batches, as indices into `rows`. Held-out sets stay apart."""
+        costs = sizes + attention_sizes / (_TOKENS_PER_HIDDEN_UNIT * self._config.hidden_size)
+        sets, rank = self._data.sets.get(split), parallel_state.get_data_parallel_rank()
         owners = sets.owners(rows).tolist() if sets else None
-        batches = joining.plan(table.sizes[rows].tolist(), costs.tolist(), rank, owners)
+        batches = cast(Joining, self._joining).plan(sizes.tolist(), costs.tolist(), rank, owners)
         if sets:
             self.set_losses.expect([rows[batch[0]] if batch else BLANK_ROW for batch in batches])
-        return [numbers[batch] for batch in batches]
+        return batches
 
     def __call__(self, samples: Any, model: Any) -> tuple[Tensor, Any]:
         stage = stage_of(model)
