@@ -317,6 +317,12 @@ def test_a_kill_in_mid_rollout_and_a_resume_in_another_layout(start, job, reward
     assert (result["reward"], result["prompts"]) == (pytest.approx(alone[0].series("validation_reward")[-1]), 3)
 
 
+def test_a_rollout_saved_by_replicas_holds_the_log_probabilities_of_all(start, job, alone, tmp_path):
+    run = ("--lora-load", start, "--qlora", *job, *LONGER, "--save", tmp_path)
+    first = finetune(*run, "--exit-interval", 2, ranks=2)
+    assert_same_rewards(joined(first, finetune(*run)), alone[0])
+
+
 def test_ctrl_c_in_mid_rollout_and_resumes_by_the_job_file_from_elsewhere(policy, job, tmp_path, monkeypatch):
     """The weights do not move, so a ratio leaves 1 only if the old log-probabilities are of other settings."""
     (tmp_path / "mine.py").write_text("def never(completions): return [None] * len(completions)")
