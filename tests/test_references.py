@@ -171,6 +171,8 @@ def test_plan_counts_the_copy(chat_llama, job):
 def test_a_trace_runs_the_copy(chat_llama, job):
     def launches(*flags):
         words = ("finetune", "--hf-model", chat_llama, *job, "--lora-r", 4, "--bf16", "--trace", "--device", "cuda")
+        # The traced step must be in the first epoch. Later ones know the reference's scores.
+        words += ("--global-batch-size", 1, "--micro-batch-size", 1)
         command = [sys.executable, "-m", "mindspeed_llm", "plan", *map(str, words), "--json", *flags]
         return json.loads(subprocess.check_output(command))["trace"]["launches"]
 
